@@ -1,0 +1,1 @@
+"""The `fusednorm-bench` command. Its Python modules are internal."""

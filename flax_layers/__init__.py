@@ -1,0 +1,1 @@
+"""Flax modules that run the fused norms."""

@@ -1,0 +1,153 @@
+"""Emits the call that XLA's partitioner hands back to Python, through the private half of `custom_partitioning`.
+
+The public half needs the devices inside a lowering rule, which has none. It also names each call by an object's id, so
+the user's whole program would miss the persistent compilation cache.
+"""
+
+import dataclasses
+import types
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import custom_partitioning
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+from jax._src.lib.mlir import ir
+from jax._src.lib.mlir.dialects import hlo
+
+from fusednorm.kernels import jax_compat
+
+SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
+_Subgroup = xla_client.OpSharding.Type
+_MOST_CALLBACKS = 2  # An interpreted backward of looped rows has two launches.
+_partitioners: dict[str, "_Partitioner"] = {}  # JAX holds them weakly, and programs with one key share one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """Device numbers, laid out as the array's axes, then copies, then the axes that `shard_map` has made manual."""
+
+    devices: np.ndarray
+
+    @classmethod
+    def decode(cls, sharding: Any, rank: int, count: int) -> "Tiling":
+        if not sharding.is_tiled():
+            return cls(np.arange(count).reshape((1,) * rank + (count, 1)))
+        devices = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
+        kinds = list(sharding.subgroup_types()) or [_Subgroup.REPLICATED] * (devices.ndim - rank)
+        for kind in (_Subgroup.REPLICATED, _Subgroup.MANUAL):
+            if kind not in kinds:
+                devices, kinds = devices[..., None], [*kinds, kind]
+        return cls(devices if kinds[0] == _Subgroup.REPLICATED else devices.swapaxes(-1, -2))
+
+    def encode(self) -> Any:
+        if self.devices.shape[-1] > 1:
+            devices, kinds = self.devices.swapaxes(-1, -2), [_Subgroup.MANUAL, _Subgroup.REPLICATED]
+        else:
+            devices, kinds = self.devices[..., 0], [_Subgroup.REPLICATED]
+        return xla_client.HloSharding.subgroup_with_device_ordering(np.ascontiguousarray(devices, np.int64), kinds)
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        return self.devices.shape[:-2]
+
+    def coarsen(self, tiles: Sequence[int]) -> "Tiling":
+        """With fewer tiles on each axis. The devices that this frees hold copies."""
+        rank = len(tiles)
+        pairs = [size for new, old in zip(tiles, self.tiles, strict=True) for size in (new, old // new)]
+        split = self.devices.reshape(*pairs, *self.devices.shape[-2:])
+        order = [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2), 2 * rank, 2 * rank + 1]
+        return Tiling(split.transpose(order).reshape(*tiles, -1, self.devices.shape[-1]))
+
+    def groups(self, axes: Sequence[int]) -> list[list[int]] | None:
+        """The sets of devices that differ only along `axes`, or None if those are not split."""
+        size = int(np.prod([self.tiles[axis] for axis in axes]))
+        return None if size == 1 else np.moveaxis(self.devices, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
+
+
+# From the tilings proposed for the operands and then the results: the per-shard function, and the tilings it needs.
+Partition = Callable[[Sequence[Tiling]], tuple[Callable[..., list[jax.Array]], Sequence[Tiling]]]
+
+
+class CallbackSlots:
+    """Places for a shard's host callbacks, since XLA fixes a program's callbacks before it partitions the program."""
+
+    def __init__(self, ctx: mlir.LoweringRuleContext) -> None:
+        self._first = len(ctx.module_context.host_callbacks)
+        self._callbacks: list[Any] = []
+        for index in range(self._first, self._first + _MOST_CALLBACKS):
+            ctx.module_context.add_host_callback(lambda *arrays, index=index: self._callbacks[index](*arrays))
+
+    def fill_from(self, shard: mlir.LoweringRuleContext) -> None:
+        """Call this before the shard emits its callbacks, so that their numbers are those of the slots."""
+        self._callbacks = shard.module_context.host_callbacks
+        self._callbacks.extend([None] * self._first)
+
+
+class _Sharding(jax.sharding.Sharding):
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__()
+        self._tiling = tiling
+
+    def _to_xla_hlo_sharding(self, num_dimensions: int) -> Any:
+        return self._tiling.encode()
+
+
+class _Partitioner:
+    """Stands in for the record that `custom_partitioning` leaves for XLA's callbacks."""
+
+    static_args = ()
+    propagate_user_sharding = None
+
+    def __init__(self, ctx: mlir.LoweringRuleContext, partition: Partition) -> None:
+        self._partition = partition
+        self._result_count = len(ctx.avals_out)
+        self.mesh = jax.sharding.AbstractMesh((jax_compat.device_count(ctx),), (SHARDS,))
+        self.in_tree = jax.tree.structure([0] * len(ctx.avals_in))
+        self.out_tree = jax.tree.structure([0] * self._result_count)
+        context = ctx.module_context
+        self.module_context = types.SimpleNamespace(platforms=context.platforms, backend=context.backend)
+
+    def unflatten_arg_shape(self, shape: Any, sharding: Any) -> Tiling:
+        return Tiling.decode(sharding, len(shape.dimensions()), self.mesh.size)
+
+    def unflatten_arg_shapes(self, shapes: Sequence[Any], shardings: Sequence[Any]) -> list[Tiling]:
+        return list(map(self.unflatten_arg_shape, shapes, shardings))
+
+    def partition(self, mesh: Any, operands: list[Tiling], results: list[Tiling]) -> tuple[Any, ...]:
+        function, tilings = self._partition(operands + results)
+        shardings = list(map(_Sharding, tilings))
+        return mesh, function, shardings[len(operands) :], shardings[: len(operands)]
+
+    def infer_sharding_from_operands(self, mesh: Any, operands: list[Tiling], _: Any) -> list[_Sharding]:
+        """Only the older GSPMD partitioner asks."""
+        return self.partition(mesh, operands, operands[:1] * self._result_count)[2]
+
+
+def emit_partitioned(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], partition: Partition, rule: str, key: str | None
+) -> list[Any]:
+    """`key` must cover all that the shards' code depends on. None makes the call unlike any other."""
+    partitioner = _Partitioner(ctx, partition)
+    if key is None:
+        key = uuid.uuid4().hex
+        ctx.module_context.add_keepalive(partitioner)
+    else:
+        partitioner = _partitioners.setdefault(key, partitioner)
+    custom_partitioning._sharding_callbacks[key.encode()] = partitioner
+
+    result_types = [ir.RankedTensorType.get(a.shape, mlir.dtype_to_ir_type(a.dtype)) for a in ctx.avals_out]
+    call = hlo.CustomCallOp(
+        result_types,
+        list(values),
+        call_target_name=ir.StringAttr.get(custom_partitioning._CUSTOM_PARTITIONING_CALL_NAME),
+        api_version=mlir.i32_attr(2),
+        backend_config=ir.StringAttr.get(key),
+    )
+    call.attributes["sdy.sharding_rule"] = custom_partitioning.sdy_sharding_rule_to_mlir(
+        custom_partitioning.str_to_sdy_sharding_rule(rule), [value.type for value in values], result_types
+    )
+    return jax_compat.with_result_shardings(ctx, call.results)

@@ -1,0 +1,110 @@
+"""The three primitives, and their rules for autodiff and `vmap`.
+
+The JVP of `forward` binds `tangent`, whose transpose is `backward`, and the reverse. So `grad` runs the fused backward
+and `jvp` still works, which `custom_vjp` can't offer. Higher orders differentiate the reference.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from fusednorm.kernels import array_types, jax_compat, lowering, reference
+from fusednorm.kernels.spec import Arrays, Kind, NormSpec, Operation, Result, full_shape, unit_axes
+
+_KINDS: tuple[Kind, ...] = ("forward", "tangent", "backward")
+PRIMITIVES = {kind: Primitive(f"fusednorm_{kind}") for kind in _KINDS}
+
+
+def bind(kind: Kind, spec: NormSpec, arrays: Arrays, results: Sequence[Result]) -> Arrays:
+    op = Operation(kind, spec, tuple(arrays), tuple(results))
+    values = PRIMITIVES[kind].bind(*array_types.vary_together(list(arrays.values())), op=op)
+    return {result.name: value for result, value in zip(results, values, strict=True)}
+
+
+def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core.ShapedArray]:
+    return [array_types.result_type(avals, result) for result in op.results]
+
+
+def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
+    arrays = dict(zip(op.operands, primals, strict=True))
+    outputs = bind("forward", op.spec, arrays, op.results)
+    kept = {"x": outputs.get("total", arrays["x"])}
+    if "scale" in arrays:
+        kept["scale"] = arrays["scale"]
+    moving = {f"d{name}": t for name, t in zip(op.operands, tangents, strict=True) if type(t) is not ad.Zero}
+    moved = bind("tangent", op.spec, kept | moving, [Result(f"d{r.name}", r.dtype) for r in op.results])
+    return list(outputs.values()), [array_types.fit(moved[f"d{name}"], jax.typeof(y)) for name, y in outputs.items()]
+
+
+def _reference_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def evaluate(moved: dict[int, jax.Array]) -> list[jax.Array]:
+        return reference.evaluate(op, *(moved.get(i, primal) for i, primal in enumerate(primals)))
+
+    _, moved = jax.jvp(evaluate, ({i: primals[i] for i in moving},), (moving,))
+    return PRIMITIVES[op.kind].bind(*primals, op=op), moved
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, op: Operation) -> list[jax.Array | None]:
+    """Each of `tangent` and `backward` takes the other's results, under the same names."""
+    named = dict(zip(op.operands, operands, strict=True))
+    wanted = {name: a.aval.to_ct_aval() for name, a in named.items() if ad.is_undefined_primal(a)}
+    arrays = {name: named[name] for name in ("x", "scale") if name in named}
+    given = {r.name: ct for r, ct in zip(op.results, cotangents, strict=True) if type(ct) is not ad.Zero}
+    if not given:
+        return [None] * len(operands)
+
+    if op.kind == "backward":
+        # The whole shape is the operands', which the cotangents alone may not span.
+        full = full_shape((wanted[name] if name in wanted else a).shape for name, a in named.items())
+        arrays["x"] = jnp.broadcast_to(arrays["x"], full)
+        values = bind("tangent", op.spec, arrays | given, [Result(name, a.dtype) for name, a in wanted.items()])
+    else:
+        given = {"dy": ad.instantiate_zeros(cotangents[0])} | given
+        results = {name: Result(name, aval.dtype, unit_axes(aval.shape)) for name, aval in wanted.items()}
+        if "dx" in results and "dresidual" in results and results["dx"][1:] == results["dresidual"][1:]:
+            del results["dresidual"]  # One store serves both.
+        values = bind("backward", op.spec, arrays | given, list(results.values()))
+        if "dresidual" in wanted and "dresidual" not in results:
+            values["dresidual"] = values["dx"]
+    return [array_types.fit(values[name], wanted[name]) if name in wanted else None for name in op.operands]
+
+
+def _batch(operands: Sequence[jax.Array], dims: Sequence[int | None], *, op: Operation) -> tuple[list, list[int]]:
+    """The new axis stays where the largest mapped operand has it, and operands without it broadcast."""
+    mapped = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
+    _, position = min(mapped, key=lambda pair: len(unit_axes(pair[0].shape)))
+    if op.spec.axes[0] < position <= op.spec.axes[-1]:
+        position = op.spec.axes[0]  # Kernels need the normalized axes adjacent.
+
+    def shifted(axes: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(axis + (axis >= position) for axis in axes)
+
+    arrays = {
+        name: jnp.expand_dims(operand, position) if dim is None else jnp.moveaxis(operand, dim, position)
+        for name, operand, dim in zip(op.operands, operands, dims, strict=True)
+    }
+    spec = dataclasses.replace(op.spec, axes=shifted(op.spec.axes))
+    results = bind(op.kind, spec, arrays, [r._replace(summed=shifted(r.summed)) for r in op.results])
+    return list(results.values()), [position] * len(results)
+
+
+for _kind, _primitive in PRIMITIVES.items():
+    _primitive.multiple_results = True
+    _primitive.def_impl(functools.partial(jax_compat.apply_primitive, _primitive))
+    _primitive.def_abstract_eval(_abstract_eval)
+    batching.primitive_batchers[_primitive] = _batch
+    mlir.register_lowering(_primitive, functools.partial(lowering.lower, on_cuda=False))
+    mlir.register_lowering(_primitive, functools.partial(lowering.lower, on_cuda=True), platform="cuda")
+    if _kind == "forward":
+        ad.primitive_jvps[_primitive] = _forward_jvp
+    else:
+        ad.primitive_jvps[_primitive] = _reference_jvp
+        ad.primitive_transposes[_primitive] = _transpose

@@ -1,0 +1,33 @@
+"""Stages a lowering rule, or a NumPy function, from code that is itself traced during lowering."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from fusednorm.kernels import jax_compat
+from fusednorm.kernels.spec import Tensor
+
+Rule = Callable[[mlir.LoweringRuleContext, Sequence[Any]], Sequence[Any]]
+
+_staged = Primitive("fusednorm_staged")
+_staged.multiple_results = True
+_staged.def_abstract_eval(lambda *_, rule, results: [jax.core.ShapedArray(r.shape, r.dtype) for r in results])
+mlir.register_lowering(_staged, lambda ctx, *values, rule, results: rule(ctx, values))
+
+
+def stage(rule: Rule, operands: Sequence[jax.Array], results: Sequence[Tensor]) -> list[jax.Array]:
+    return _staged.bind(*operands, rule=rule, results=tuple(results))
+
+
+def host_call(
+    function: Callable[..., Sequence[np.ndarray]], operands: Sequence[jax.Array], results: Sequence[Tensor]
+) -> list[jax.Array]:
+    """Runs `function` on each device's own shard.
+
+    Unlike `jax.pure_callback`, this hands over NumPy arrays, so the function never waits on the busy JAX runtime.
+    """
+    return stage(lambda ctx, values: jax_compat.emit_callback(ctx, function, values), operands, results)
