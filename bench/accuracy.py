@@ -53,6 +53,24 @@ class Case:
     def width(self) -> int:
         return math.prod(self.shape[axis] for axis in self.axes)
 
+    @property
+    def uses_f64(self) -> bool:
+        return any(dtype == "float64" for _, dtype in self.types.values())
+
+    @property
+    def types(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each operand and cotangent."""
+        axes = [axis % len(self.shape) for axis in self.axes]
+        param_shape = self.param_shape or tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
+        types = {"x": (self.shape, self.dtype), "dy": (self.shape, self.out_dtype or self.dtype)}
+        if self.use_scale:
+            types["scale"] = (param_shape, self.param_dtype)
+        if self.use_bias and self.center:
+            types["bias"] = (param_shape, self.param_dtype)
+        if self.residual:
+            types |= {"residual": (self.shape, self.residual), "dtotal": (self.shape, self.total_dtype)}
+        return types
+
     def __str__(self) -> str:
         default = Case(self.shape)
         fields = [f.name for f in dataclasses.fields(self) if f.repr and f.name not in ("dtype", "center")]
@@ -72,25 +90,15 @@ class Error(NamedTuple):
 def inputs(case: Case) -> Values:
     """The operands and the cotangents, already rounded to their dtypes."""
     rng = np.random.default_rng(case.seed)
-    rank = len(case.shape)
-    along = tuple(size if axis in case.axes or axis - rank in case.axes else 1 for axis, size in enumerate(case.shape))
-
-    def draw(dtype: str, shape: tuple[int, ...], transform: Draw = lambda normal: normal) -> np.ndarray:
-        return transform(rng.standard_normal(shape)).astype(jnp.dtype(dtype))
-
-    values = {"x": draw(case.dtype, case.shape, case.x), "dy": draw(case.out_dtype or case.dtype, case.shape, case.dy)}
-    if case.use_scale:
-        values["scale"] = draw(case.param_dtype, case.param_shape or along, case.scale)
-    if case.use_bias and case.center:
-        values["bias"] = draw(case.param_dtype, case.param_shape or along, lambda normal: 0.25 * normal)
-    if case.residual:
-        values["residual"] = draw(case.residual, case.shape)
-        values["dtotal"] = draw(case.total_dtype, case.shape)
-    return values
+    draws: dict[str, Draw] = {"x": case.x, "dy": case.dy, "scale": case.scale, "bias": lambda normal: 0.25 * normal}
+    return {
+        name: draws.get(name, np.asarray)(rng.standard_normal(shape)).astype(jnp.dtype(dtype))
+        for name, (shape, dtype) in case.types.items()
+    }
 
 
-def step(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
-    """The forward and the backward as one function of `inputs(case)`."""
+def forward(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
+    """From the operands to y, and the total if any. `backend` is the functions' `implementation` and `interpret`."""
     options: dict[str, Any] = dict(axis=case.axes, epsilon=case.epsilon, dtype=case.out_dtype, **backend)
     options |= dict(promote_stats=case.promote_stats, scale_offset=case.scale_offset)
     if case.center:
@@ -98,15 +106,22 @@ def step(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax
     else:
         options["round_before_scale"] = case.round_before_scale
 
-    def forward(operands: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def apply(operands: dict[str, jax.Array]) -> dict[str, jax.Array]:
         if not case.residual:
             return {"y": (fusednorm.layer_norm if case.center else fusednorm.rms_norm)(**operands, **options)}
         add_norm = fusednorm.add_layer_norm if case.center else fusednorm.add_rms_norm
         y, total = add_norm(**operands, residual_dtype=case.residual_dtype, **options)
         return {"y": y, "total": total}
 
+    return apply
+
+
+def step(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
+    """The forward and the backward as one function of `inputs(case)`."""
+
     def both(values: dict[str, Any]) -> dict[str, jax.Array]:
-        outputs, pull = jax.vjp(forward, {name: v for name, v in values.items() if name not in ("dy", "dtotal")})
+        operands = {name: value for name, value in values.items() if name not in ("dy", "dtotal")}
+        outputs, pull = jax.vjp(forward(case, **backend), operands)
         (gradients,) = pull({name: values[f"d{name}"] for name in outputs})
         return outputs | {f"d{name}": gradient for name, gradient in gradients.items()}
 
@@ -114,8 +129,7 @@ def step(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax
 
 
 def run(case: Case, **backend: Any) -> Values:
-    """`backend` is the functions' `implementation` and `interpret`."""
-    with jax.enable_x64("float64" in dataclasses.astuple(case)):
+    with jax.enable_x64(case.uses_f64):
         return jax.device_get(jax.jit(step(case, **backend))(inputs(case)))
 
 
