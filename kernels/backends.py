@@ -103,12 +103,7 @@ def run(backend: Backend, call: Call, *operands: jax.Array) -> list[jax.Array]:
     wide = at_full_width(call)
     arrays = {t.name: jnp.broadcast_to(a, t.shape) for t, a in zip(wide.operands, operands, strict=True)}
     values = (backend.forward if call.kind == "forward" else backend.backward)(wide, arrays)
-    results = []
-    for name, shape, dtype in call.results:
-        value = values[name]
-        spread = tuple(axis for axis in call.spec.axes if value.shape[axis] != shape[axis])
-        results.append(value.sum(spread, keepdims=True).astype(dtype) if spread else value)
-    return results
+    return [result.sum_from(values[result.name]) for result in call.results]
 
 
 def _candidates(call: Call) -> Iterator[str]:

@@ -1,0 +1,61 @@
+"""The Triton back end. Triton is imported only once a call needs it."""
+
+import dataclasses
+import functools
+import importlib
+
+from fusednorm.kernels import staging
+from fusednorm.kernels.compiled import CompiledKernel
+from fusednorm.kernels.spec import Arrays, Call
+from fusednorm.kernels.triton_backend import plans
+
+_INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run: pip install jax-triton 'jax[cuda13]'"
+
+
+@functools.cache
+def _import_fault(interpret: bool) -> str | None:
+    try:
+        compat = importlib.import_module(f"{__name__}.compat")
+    except Exception as error:
+        return f"Triton does not import ({type(error).__name__}: {error})"
+    return None if interpret else compat.launcher_fault()
+
+
+def missing(call: Call) -> str | None:
+    if call.gpu.compute_capability < 80:
+        return f"Triton needs compute capability 8.0, and {call.gpu.name} has {call.gpu.compute_capability / 10}"
+    fault = _import_fault(call.spec.interpret)
+    return fault and f"{fault}. {_INSTALL}"
+
+
+def refusal(call: Call) -> str | None:
+    return None
+
+
+def _run(call: Call, arrays: Arrays) -> Arrays:
+    from fusednorm.kernels.triton_backend import compat, interpreter, launches
+
+    arrays = dict(arrays)
+    for launch in launches.describe(call, plans.plan_for(call)):
+        inputs = [arrays[tensor.name] if tensor else None for tensor in launch.inputs]
+        outputs = [tensor for tensor in launch.outputs if tensor]
+        if call.spec.interpret:
+            present = [array for array in inputs if array is not None]
+            values = staging.host_call(functools.partial(interpreter.run, launch), present, outputs)
+        else:
+            values = compat.launch_on_gpu(launch, call.gpu, inputs)
+        arrays |= {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
+    return {result.name: result.sum_from(arrays[result.name]) for result in call.results}
+
+
+forward = backward = _run
+
+
+def candidate_plans(call: Call) -> list[dict[str, int]]:
+    return [dataclasses.asdict(plan) for plan in plans.candidates(call)]
+
+
+def compiled_kernels(call: Call) -> list[CompiledKernel]:
+    from fusednorm.kernels.triton_backend import launches, report
+
+    return [report.compile_and_describe(launch, call) for launch in launches.describe(call, plans.plan_for(call))]

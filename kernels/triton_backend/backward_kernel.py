@@ -1,0 +1,136 @@
+"""The backward kernel. With g = dy * scale:
+
+    dx = rstd * (g - mean(g) - xhat * mean(g * xhat)) + dtotal      RMSNorm has no mean(g)
+    dscale = sum over rows of dy * xhat
+    dbias = sum over rows of dy
+
+A few programs on each SM walk over all the tiles, keeping their share of dscale and dbias in registers, so the result
+is deterministic and needs no atomics. Rows too wide for that first get their statistics from a kernel of their own,
+and then each program takes one segment of the columns.
+"""
+
+import triton
+import triton.language as tl
+
+from fusednorm.kernels.triton_backend.statistics import (
+    add_sums,
+    column_sums,
+    no_sums,
+    row_statistics,
+    standardize,
+    tile_sums,
+)
+from fusednorm.kernels.triton_backend.tiles import (
+    coordinate,
+    corner,
+    load,
+    load_scale,
+    plus,
+    rows_inside,
+    store,
+    times,
+    zeros,
+)
+
+STATISTICS = tl.constexpr(5)  # As many as `row_statistics` returns.
+
+
+@triton.jit
+def _held_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    return tile_sums(source[0], source[1], shift, 0, c)
+
+
+@triton.jit
+def _looped_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    x, scale, dy, row = source
+    sums = no_sums(c)
+    for column in range(0, c.width, c.segment):
+        g = times(load(dy, c.dy, row, column, c), load_scale(scale, row, column, c), c)
+        sums = add_sums(sums, tile_sums(load(x, c.x, row, column, c), g, shift, column, c))
+    return sums
+
+
+@triton.jit
+def _statistic(statistics: tl.tensor, row: tl.tensor, index: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    rows = tl.arange(0, c.tile_rows)[:, None].to(c.offset_dtype)
+    return corner(statistics, c.statistics, row, index, c) + rows * c.statistics.row
+
+
+@triton.jit
+def fusednorm_statistics(x: tl.tensor, scale: tl.tensor, dy: tl.tensor, statistics: tl.tensor, c: tl.constexpr) -> None:
+    row = coordinate(c.row_programs).to(c.row_dtype) * c.tile_rows
+    found = row_statistics(_looped_sums, (x, scale, dy, row), c)
+    for i in tl.static_range(STATISTICS):
+        tl.store(_statistic(statistics, row, i, c), found[i], rows_inside(row, c))
+
+
+@triton.jit
+def _store_column_sums(
+    array: tl.tensor, strides: tl.constexpr, program: tl.tensor, column: tl.tensor, tile: tl.tuple, c: tl.constexpr
+) -> None:
+    sums = ()
+    for i in tl.static_range(c.blocks):
+        sums += (column_sums(tile[i]),)
+    store(array, strides, program, column, sums, c)
+
+
+@triton.jit
+def fusednorm_backward(
+    x: tl.tensor,
+    scale: tl.tensor,
+    dy: tl.tensor,
+    dtotal: tl.tensor,
+    statistics: tl.tensor,
+    dx: tl.tensor,
+    dresidual: tl.tensor,
+    dscale: tl.tensor,
+    dbias: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    program = coordinate(c.row_programs).to(c.row_dtype)
+    column = coordinate(c.column_programs) * c.segment
+    if not c.scale_by_row:
+        gain = load_scale(scale, 0, column, c)
+    dscale_sum, dbias_sum = zeros(c), zeros(c)
+
+    for row in tl.range(program * c.tile_rows, c.rows, c.row_programs.size * c.tile_rows, num_stages=c.stages):
+        x_tile, dy_tile = load(x, c.x, row, column, c), load(dy, c.dy, row, column, c)
+        if c.dtotal is not None:
+            dtotal_tile = load(dtotal, c.dtotal, row, column, c)
+        g = times(dy_tile, load_scale(scale, row, column, c) if c.scale_by_row else gain, c)
+
+        if c.statistics is None:
+            found = row_statistics(_held_sums, (x_tile, g), c)
+        else:
+            found = ()
+            for i in tl.static_range(STATISTICS):
+                found += (tl.load(_statistic(statistics, row, i, c), rows_inside(row, c), other=0.0),)
+        shift, mean_d, rstd, mean_g, mean_g_xhat = found
+        if c.rows % c.tile_rows != 0:  # With epsilon 0, a row of padding has an infinite rstd.
+            rstd = tl.where(rows_inside(row, c), rstd, 0.0)
+        xhat = standardize(x_tile, (shift, mean_d, rstd), c)
+
+        dx_tile = ()
+        for i in tl.static_range(c.blocks):
+            centered = g[i] - mean_g if c.center else g[i]
+            dx_tile += (rstd * (centered - xhat[i] * mean_g_xhat),)
+        if c.dtotal is not None:
+            dx_tile = plus(dx_tile, dtotal_tile, c)
+        if c.dx is not None:
+            store(dx, c.dx, row, column, dx_tile, c)
+        if c.dresidual is not None:
+            store(dresidual, c.dresidual, row, column, dx_tile, c)
+
+        if c.sums_dscale:
+            dscale_sum = plus(dscale_sum, times(dy_tile, xhat, c), c)
+        elif c.dscale is not None:
+            store(dscale, c.dscale, row, column, times(dy_tile, xhat, c), c)
+        if c.sums_dbias:
+            dbias_sum = plus(dbias_sum, dy_tile, c)
+        elif c.dbias is not None:
+            store(dbias, c.dbias, row, column, dy_tile, c)
+
+    if c.sums_dscale:
+        _store_column_sums(dscale, c.dscale, program, column, dscale_sum, c)
+    if c.sums_dbias:
+        _store_column_sums(dbias, c.dbias, program, column, dbias_sum, c)

@@ -1,0 +1,94 @@
+"""The forward kernel: y = (x - mean) * rstd * scale + bias, where x may first have a residual added.
+
+A program takes one tile of whole rows. Rows too wide for its registers come in segments, and are read twice.
+"""
+
+import triton
+import triton.language as tl
+
+from fusednorm.kernels.triton_backend.statistics import add_sums, no_sums, row_statistics, standardize, tile_sums
+from fusednorm.kernels.triton_backend.tiles import coordinate, load, load_scale, plus, store
+
+
+@triton.jit
+def _load_total(inputs: tl.tuple, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """What gets normalized: x, or the rounded x + residual."""
+    tile = load(inputs[0], c.x, row, column, c)
+    if c.residual is not None:
+        exact = plus(tile, load(inputs[1], c.residual, row, column, c), c)
+        tile = ()
+        for i in tl.static_range(c.blocks):
+            tile += (exact[i].to(c.normalized_dtype),)
+    return tile
+
+
+@triton.jit
+def _held_sums(tile: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    return tile_sums(tile, None, shift, 0, c)
+
+
+@triton.jit
+def _looped_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    inputs, row = source
+    sums = no_sums(c)
+    for column in range(0, c.width, c.segment):
+        sums = add_sums(sums, tile_sums(_load_total(inputs, row, column, c), None, shift, column, c))
+    return sums
+
+
+@triton.jit
+def _load_parameters(parameters: tl.tuple, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    scale = load_scale(parameters[0], row, column, c)
+    return (scale,) if c.bias is None else (scale, load(parameters[1], c.bias, row, column, c))
+
+
+@triton.jit
+def _store_outputs(
+    outputs: tl.tuple,
+    x: tl.tuple,
+    statistics: tl.tuple,
+    parameters: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    if c.total is not None:
+        store(outputs[1], c.total, row, column, x, c)
+    xhat = standardize(x, statistics, c)
+    y = ()
+    for i in tl.static_range(c.blocks):
+        value = xhat[i]
+        if c.round_before_scale:
+            value = value.to(outputs[0].dtype.element_ty).to(c.compute_dtype)
+        value *= parameters[0][i]
+        if c.bias is not None:
+            value += parameters[1][i].to(c.compute_dtype)
+        y += (value,)
+    store(outputs[0], c.y, row, column, y, c)
+
+
+@triton.jit
+def fusednorm_forward(
+    x: tl.tensor,
+    residual: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    total: tl.tensor,
+    c: tl.constexpr,
+) -> None:
+    row = coordinate(c.row_programs).to(c.row_dtype) * c.tile_rows
+    if c.segment >= c.width:
+        tile = _load_total((x, residual), row, 0, c)
+        if c.parameters_first:
+            parameters = _load_parameters((scale, bias), row, 0, c)
+        statistics = row_statistics(_held_sums, tile, c)
+        if not c.parameters_first:
+            parameters = _load_parameters((scale, bias), row, 0, c)
+        _store_outputs((y, total), tile, statistics, parameters, row, 0, c)
+    else:
+        statistics = row_statistics(_looped_sums, ((x, residual), row), c)
+        for column in range(0, c.width, c.segment):
+            tile = _load_total((x, residual), row, column, c)
+            parameters = _load_parameters((scale, bias), row, column, c)
+            _store_outputs((y, total), tile, statistics, parameters, row, column, c)

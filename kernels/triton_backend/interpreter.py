@@ -1,0 +1,135 @@
+"""Runs a launch on the CPU in Triton's interpreter, through its private API.
+
+As shipped, that interpreter holds bf16 as integers, truncates casts, sums sequentially and checks no address. This
+module mends those for the length of a run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from fusednorm.kernels.triton_backend.compat import LANGUAGE_LOCK
+from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
+from fusednorm.kernels.triton_backend.launches import Launch
+from fusednorm.kernels.triton_backend.memory import KernelFault, Memory
+
+_MOST_PROGRAMS = 2**31 - 1
+_MOST_THREADS = 1024
+_CHAIN = 8  # A thread adds the neighbours that it loaded one after another. From there on the GPU sums as a tree.
+_Handle = interpreter.TensorHandle
+_shipped_numpy_dtype = interpreter._get_np_dtype
+
+
+@functools.cache
+def _numpy_dtype(scalar: Any) -> np.dtype:
+    return jnp.dtype(jnp.bfloat16) if scalar == tl.bfloat16 else _shipped_numpy_dtype(scalar)
+
+
+def _cast(source: Any, to: Any, *_: Any) -> Any:
+    return _Handle(source.data.astype(_numpy_dtype(to.scalar)), to.scalar)
+
+
+def _tensor(data: np.ndarray, dtype: Any) -> Any:
+    return tl.tensor(
+        _Handle(np.atleast_1d(data), dtype), tl.block_type(dtype, list(data.shape)) if data.ndim else dtype
+    )
+
+
+def _reduce(tensors: Any, axis: int, combine: Callable[..., Any], keep_dims: bool = False) -> Any:
+    if not isinstance(tensors, tuple):
+        return _reduce((tensors,), axis, lambda a, b: (combine(a, b),), keep_dims)[0]
+
+    def combined(left: list[np.ndarray], right: list[np.ndarray]) -> list[np.ndarray]:
+        pairs = zip(left + right, tensors * 2, strict=True)
+        return [result.handle.data for result in combine(*(_tensor(data, t.dtype) for data, t in pairs))]
+
+    values = [np.moveaxis(t.handle.data, axis, 0) for t in tensors]
+    chain = min(_CHAIN, len(values[0]))
+    values = functools.reduce(combined, ([v[i::chain] for v in values] for i in range(chain)))
+    while half := len(values[0]) // 2:
+        values = combined([v[:half] for v in values], [v[half:] for v in values])
+    results = [np.moveaxis(v, 0, axis) if keep_dims else v[0] for v in values]
+    return tuple(_tensor(np.asarray(result), t.dtype) for result, t in zip(results, tensors, strict=True))
+
+
+@functools.cache
+def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _range(start: Any, stop: Any = None, step: Any = 1, **_: Any) -> Iterator[Any]:
+    """Yields tensors, as compiled code does, so that index arithmetic overflows where it would there."""
+    dtype = getattr(start, "dtype", tl.int32)
+    return (_tensor(np.array(i, _numpy_dtype(dtype)), dtype) for i in range(start, stop, step))
+
+
+@contextlib.contextmanager
+def _interpreting(kernel: Any, memory: Memory) -> Iterator[None]:
+    def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
+        return _Handle(memory.load(pointers.data, mask.data, other.data), pointers.get_element_ty())
+
+    builder = interpreter.interpreter_builder
+    with LANGUAGE_LOCK, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
+        stack.callback(interpreter._patch_lang(kernel.fn).restore)
+        for owner, name, replacement in (
+            (
+                interpreter,
+                "_get_np_dtype",
+                lambda dtype: _numpy_dtype(dtype.scalar) if not dtype.scalar.is_ptr() else np.dtype(np.uint64),
+            ),
+            (builder, "cast_impl", _cast),
+            (builder, "create_fp_to_fp", _cast),
+            (builder, "create_masked_load", load),
+            (builder, "create_masked_store", lambda to, value, mask, *_: memory.store(to.data, mask.data, value.data)),
+            (builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
+            (tl, "reduce", _reduce),
+            (tl, "range", _range),
+            (tl.tensor, "__index__", lambda self: self.handle.data.item()),
+            (triton.JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
+        ):
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield
+
+
+def check_limits(launch: Launch) -> None:
+    if not 0 < launch.programs <= _MOST_PROGRAMS:
+        raise KernelFault(f"CUDA takes grids of 1 to {_MOST_PROGRAMS} programs, not {launch.programs}")
+    if launch.plan.warps * 32 > _MOST_THREADS:
+        raise KernelFault(f"CUDA takes up to {_MOST_THREADS} threads in a program, not {launch.plan.warps * 32}")
+
+
+def run_programs(launch: Launch, memory: Memory, programs: Iterable[int]) -> None:
+    check_limits(launch)
+    constants = Constants(launch.constants, wrap=lambda value: value)
+    builder = interpreter.interpreter_builder
+    with _interpreting(launch.kernel, memory):
+        arguments = []
+        for tensor in launch.inputs + launch.outputs:
+            pointer = tensor and tl.pointer_type(triton_dtype(tensor.dtype))
+            arguments.append(tensor and _tensor(np.array(memory.address(tensor.name), np.uint64), pointer))
+        builder.set_grid_dim(launch.programs, 1, 1)
+        for program in programs:
+            builder.set_grid_idx(program, 0, 0)
+            launch.kernel(*arguments, constants)
+
+
+def allocate(launch: Launch) -> dict[str, np.ndarray]:
+    return {tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in launch.outputs if tensor}
+
+
+def run(launch: Launch, *arrays: np.ndarray) -> list[np.ndarray]:
+    """From the inputs that are present to the outputs that are."""
+    inputs: Mapping[str, np.ndarray] = dict(zip((t.name for t in launch.inputs if t), arrays, strict=True))
+    outputs = allocate(launch)
+    memory = Memory(inputs, outputs)
+    run_programs(launch, memory, range(launch.programs))
+    memory.check_complete()
+    return list(outputs.values())

@@ -1,0 +1,130 @@
+"""Describes the launches of a call. The GPU, the interpreter and the cost report all consume these descriptions."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.spec import Call, Shape, Tensor
+from fusednorm.kernels.triton_backend import backward_kernel, forward_kernel
+from fusednorm.kernels.triton_backend.plans import Plan
+
+_INT32_LIMIT = 2**31
+
+
+class GridAxis(NamedTuple):
+    size: int
+    period: int  # How many programs in a row have the same index along it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    programs: int
+    plan: Plan
+    inputs: tuple[Tensor | None, ...]  # In the kernel's order, with None for an argument that it won't touch.
+    outputs: tuple[Tensor | None, ...]
+    constants: dict[str, Any]
+
+
+def describe(call: Call, plan: Plan) -> list[Launch]:
+    """In order. A gradient that is larger than its result holds partial sums, for the caller to add up."""
+    geometry, tensors = Geometry.of(call), dict(call.tensors)
+    tiles = math.ceil(geometry.rows / plan.tile_rows)
+    if call.kind == "forward":
+        # A load after the sums waits a second time. That shows on streamed parameters, and with no programs to hide it.
+        streamed = any(geometry.varies_by_row(t.shape) for t in call.operands if t.name in ("scale", "bias"))
+        lonely = tiles * math.prod(geometry.groups) <= call.gpu.sm_count and plan.has_spare_registers
+        inputs, outputs = ("x", "residual", "scale", "bias"), ("y", "total")
+        constants = {"parameters_first": streamed or lonely}
+        return [_launch(forward_kernel.fusednorm_forward, call, plan, tensors, inputs, outputs, (tiles, 1), constants)]
+
+    launches = []
+    segments = math.ceil(geometry.width / plan.segment)
+    if segments > 1:
+        shape = _with_size(call.shape, geometry.width_axes, backward_kernel.STATISTICS.value)
+        tensors["statistics"] = Tensor("statistics", shape, call.spec.compute_dtype)
+        kernel = backward_kernel.fusednorm_statistics
+        launches.append(_launch(kernel, call, plan, tensors, ("x", "scale", "dy"), ("statistics",), (tiles, 1), {}))
+
+    resident = call.gpu.sm_count * plan.programs_per_sm
+    row_programs = max(1, min(tiles, resident // (segments * math.prod(geometry.groups))))
+    constants = {"sums_dscale": False, "sums_dbias": False}
+    constants["scale_by_row"] = "scale" in tensors and geometry.varies_by_row(tensors["scale"].shape)
+    for name, shape, dtype in call.results:
+        summed = name in PARAMETER_GRADIENTS and not geometry.varies_by_row(shape)
+        constants[f"sums_{name}"] = summed
+        written = _with_size(call.shape, geometry.row_axes, row_programs) if summed else call.shape
+        tensors[name] = Tensor(name, written, dtype if written == shape else call.spec.compute_dtype)
+    arguments = ("x", "scale", "dy", "dtotal", "statistics"), ("dx", "dresidual", "dscale", "dbias")
+    grid = (row_programs, segments)
+    return [*launches, _launch(backward_kernel.fusednorm_backward, call, plan, tensors, *arguments, grid, constants)]
+
+
+def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
+    return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
+
+
+def _grid(geometry: Geometry, row_programs: int, column_programs: int) -> tuple[int, dict[str, Any]]:
+    """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
+    sizes = dict(zip(geometry.group_axes, geometry.groups, strict=True))
+    sizes |= {geometry.row_axes: row_programs, geometry.width_axes: column_programs}
+    axes, programs = {}, 1
+    for run in sorted(sizes, reverse=True):
+        axes[run] = GridAxis(sizes[run], programs)
+        programs *= sizes[run]
+    return programs, {
+        "groups": tuple(axes[run] for run in geometry.group_axes),
+        "row_programs": axes[geometry.row_axes],
+        "column_programs": axes[geometry.width_axes],
+    }
+
+
+def _launch(
+    kernel: Any,
+    call: Call,
+    plan: Plan,
+    tensors: dict[str, Tensor],
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    grid: tuple[int, int],
+    constants: dict[str, bool],
+) -> Launch:
+    geometry, spec = Geometry.of(call), call.spec
+    programs, grid_axes = _grid(geometry, *grid)
+    strides = {name: geometry.strides(tensors[name].shape) if name in tensors else None for name in (*inputs, *outputs)}
+    reach = max(plan.tile_rows * s.row + plan.segment * s.column for s in strides.values() if s)
+    last_segment = (geometry.width - 1) % plan.segment + 1
+    return Launch(
+        kernel,
+        programs,
+        plan,
+        tuple(map(tensors.get, inputs)),
+        tuple(map(tensors.get, outputs)),
+        dict(
+            center=spec.center,
+            epsilon=spec.epsilon,
+            use_fast_variance=spec.use_fast_variance,
+            scale_offset=spec.scale_offset,
+            round_before_scale=spec.round_before_scale,
+            compute_dtype=spec.compute_dtype,
+            sum_dtype=call.sum_dtype,
+            normalized_dtype=call.normalized_dtype,
+            offset_dtype="int32" if reach < _INT32_LIMIT else "int64",
+            row_dtype="int32"
+            if geometry.rows < _INT32_LIMIT // 2
+            else "int64",  # A pipelined loop counts past its end.
+            rows=geometry.rows,
+            width=geometry.width,
+            tile_rows=plan.tile_rows,
+            block=plan.block,
+            blocks=plan.blocks,
+            segment=plan.segment,
+            whole_blocks=last_segment // plan.block,
+            stages=plan.stages,
+            **grid_axes,
+            **strides,
+            **constants,
+        ),
+    )

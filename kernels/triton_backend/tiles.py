@@ -1,0 +1,118 @@
+"""Triton helpers that move tiles between memory and registers.
+
+A tile is a tuple of `c.blocks` tensors, each `c.tile_rows` x `c.block`, side by side. Tensors must have power-of-two
+sizes, so this is how a width of 5120 pays for 5 x 1024 lanes instead of 8192. `c` holds the launch's constants.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def coordinate(axis: tl.constexpr) -> tl.tensor:
+    """This program's index along one axis of the work. The grid has one dimension, since CUDA's others end at 65,535."""
+    return tl.program_id(0) // axis.period % axis.size
+
+
+@triton.jit
+def rows_inside(row: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    return row + tl.arange(0, c.tile_rows)[:, None] < c.rows
+
+
+@triton.jit
+def columns_inside(column: tl.tensor, index: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    return column + index * c.block + tl.arange(0, c.block)[None, :] < c.width
+
+
+@triton.jit
+def corner(array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tensor:
+    """The address of a tile's first element, in 64-bit arithmetic. Offsets within a tile seldom need that."""
+    for axis in tl.static_range(len(c.groups)):
+        array += coordinate(c.groups[axis]).to(tl.int64) * strides.groups[axis]
+    return array + tl.cast(row, tl.int64) * strides.row + tl.cast(column, tl.int64) * strides.column
+
+
+@triton.jit
+def _offsets(strides: tl.constexpr, height: tl.constexpr, index: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    rows = tl.arange(0, height)[:, None].to(c.offset_dtype)
+    columns = (index * c.block + tl.arange(0, c.block)[None, :]).to(c.offset_dtype)
+    return rows * strides.row + columns * strides.column
+
+
+@triton.jit
+def _inside(row: tl.tensor, column: tl.tensor, height: tl.constexpr, index: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    """A constant, which the compiler drops, wherever a block can't overhang."""
+    inside = tl.full((height, c.block), True, tl.int1)
+    if height > 1 and c.rows % c.tile_rows != 0:
+        inside &= rows_inside(row, c)
+    if index >= c.whole_blocks:
+        inside &= columns_inside(column, index, c)
+    return inside
+
+
+@triton.jit
+def load(array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """Zeros past the array's edges.
+
+    An array that all rows share is loaded for each, from cache. Loading it once would give it another layout in
+    registers, and cost a trip through shared memory.
+    """
+    start = corner(array, strides, row, column, c)
+    tile = ()
+    for i in tl.static_range(c.blocks):
+        tile += (
+            tl.load(start + _offsets(strides, c.tile_rows, i, c), _inside(row, column, c.tile_rows, i, c), other=0.0),
+        )
+    return tile
+
+
+@triton.jit
+def store(
+    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, tile: tl.tuple, c: tl.constexpr
+) -> None:
+    height: tl.constexpr = tile[0].shape[0]
+    start = corner(array, strides, row, column, c)
+    for i in tl.static_range(c.blocks):
+        value = tile[i].to(array.dtype.element_ty)
+        tl.store(start + _offsets(strides, height, i, c), value, _inside(row, column, height, i, c))
+
+
+@triton.jit
+def load_scale(scale: tl.tensor, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """`scale + scale_offset`, or ones if there is no scale."""
+    tile = ()
+    if c.scale is None:
+        for _ in tl.static_range(c.blocks):
+            tile += (tl.full((1, c.block), 1, c.compute_dtype),)
+    else:
+        stored = load(scale, c.scale, row, column, c)
+        for i in tl.static_range(c.blocks):
+            value = stored[i].to(c.compute_dtype)
+            if c.scale_offset != 0:
+                value += c.scale_offset
+            tile += (value,)
+    return tile
+
+
+@triton.jit
+def times(left: tl.tuple, right: tl.tuple, c: tl.constexpr) -> tl.tuple:
+    tile = ()
+    for i in tl.static_range(c.blocks):
+        tile += (left[i].to(c.compute_dtype) * right[i].to(c.compute_dtype),)
+    return tile
+
+
+@triton.jit
+def plus(left: tl.tuple, right: tl.tuple, c: tl.constexpr) -> tl.tuple:
+    tile = ()
+    for i in tl.static_range(c.blocks):
+        tile += (left[i].to(c.compute_dtype) + right[i].to(c.compute_dtype),)
+    return tile
+
+
+@triton.jit
+def zeros(c: tl.constexpr) -> tl.tuple:
+    tile = ()
+    for _ in tl.static_range(c.blocks):
+        tile += (tl.full((c.tile_rows, c.block), 0, c.compute_dtype),)
+    return tile
