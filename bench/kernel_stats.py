@@ -23,7 +23,7 @@ class KernelStats:
     bytes_in_flight_per_sm: int
     loads: dict[int, int]  # Instructions on global memory, by bytes a thread. Parameters count too.
     stores: dict[int, int]
-    instructions_per_element: float  # Of the whole code, rare paths and set-up included, so an upper bound.
+    instructions_per_element: float  # On the usual path through the code.
 
 
 def resident_programs(kernel: CompiledKernel, gpu: Gpu) -> int:
@@ -46,6 +46,29 @@ def _accesses(instructions: list[list[str]], opcodes: tuple[str, ...], bulk: tup
     return dict(sorted(collections.Counter(widths).items()))
 
 
+def _usual_path(sass: str) -> int:
+    """The instructions in the loops over global memory, or with no such loop in the whole kernel.
+
+    Loops that touch no global memory are left out: they repeat the sums on rows far from zero, or wait.
+    """
+    labels: dict[str, int] = {}
+    opcodes: list[str] = []
+    loops: list[range] = []
+    for line in sass.splitlines():
+        if label := re.match(r"(\.L_\w+):", line):
+            labels[label[1]] = len(opcodes)
+        elif (instruction := _INSTRUCTION.search(line)) and instruction[1] != "NOP":
+            opcodes.append(instruction[1].split(".")[0])
+            target = re.search(r"BRA.*\((\.L_\w+)\)", line)
+            # Code after the last EXIT is out of line, and its jumps back are returns.
+            if target and target[1] in labels and "EXIT" not in opcodes[labels[target[1]] :]:
+                loops.append(range(labels[target[1]], len(opcodes)))
+    accesses = {i for i, opcode in enumerate(opcodes) if opcode in _LOADS + _STORES + _BULK_LOADS + _BULK_STORES}
+    streaming = {i for loop in loops if accesses.intersection(loop) for i in loop}
+    rare = {i for loop in loops if not accesses.intersection(loop) for i in loop}
+    return len((streaming or set(range(len(opcodes)))) - rare)
+
+
 def analyse(kernel: CompiledKernel, gpu: Gpu) -> KernelStats:
     instructions = [name.split(".") for name in _INSTRUCTION.findall(kernel.sass) if name != "NOP"]
     programs = min(resident_programs(kernel, gpu), math.ceil(kernel.programs / gpu.sm_count))
@@ -55,5 +78,5 @@ def analyse(kernel: CompiledKernel, gpu: Gpu) -> KernelStats:
         bytes_in_flight_per_sm=programs * kernel.bytes_in_flight,
         loads=_accesses(instructions, _LOADS, _BULK_LOADS),
         stores=_accesses(instructions, _STORES, _BULK_STORES),
-        instructions_per_element=len(instructions) * kernel.threads / (kernel.tile_elements * kernel.lanes_used),
+        instructions_per_element=_usual_path(kernel.sass) * kernel.threads / (kernel.tile_elements * kernel.lanes_used),
     )
