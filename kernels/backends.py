@@ -20,7 +20,7 @@ from fusednorm.kernels.spec import Arrays, Call, NormSpec, Operation
 logger = logging.getLogger("fusednorm")
 
 # In the default order of preference. Imported on first use.
-BACKENDS = {"triton": "fusednorm.kernels.triton_backend"}
+BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.kernels.pallas_backend"}
 # Over 16 times the widest norm that we know of in a model. Past it one program per row would leave most SMs idle.
 MAX_WIDTH = 2**20
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")

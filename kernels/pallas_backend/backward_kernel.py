@@ -1,0 +1,57 @@
+"""The backward. With xhat = (x - mean) * rstd and g = dy * (scale + scale_offset):
+
+    dx = dresidual = rstd * (g - mean(g) - xhat * mean(g * xhat)) + dtotal
+    dscale = the sum over rows of dy * xhat
+    dbias = the sum over rows of dy
+
+A few persistent programs each work through a run of tiles, and write one row of each sum at the end. Those sums take
+most of the registers, so a tile waits in shared memory and is read twice: once for its means, once for its results.
+"""
+
+from typing import Any
+
+import jax
+
+from fusednorm.kernels.pallas_backend import prefetch, running_sums
+from fusednorm.kernels.pallas_backend.moments import moments
+from fusednorm.kernels.pallas_backend.plans import Chunk, Schedule
+from fusednorm.kernels.pallas_backend.tiles import Ref, Share, Tile
+
+
+def scratch(schedule: Schedule) -> dict[str, Any]:
+    return {"prefetch": prefetch.scratch(schedule), "sums": running_sums.scratch(schedule)}
+
+
+def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared: dict[str, Any]) -> None:
+    tile, share = Tile(schedule), Share(schedule, program)
+    ring = prefetch.Ring(tile, share, refs, shared["prefetch"])
+    sums = running_sums.RunningSums(tile, shared["sums"])
+
+    def differentiate_tile(step: jax.Array, held: running_sums.Held) -> running_sums.Held:
+        rows = share.rows(step)
+        at = {name: tile.window(ref, rows) for name, ref in refs.items()} | ring.wait(step)
+
+        def scaled(dy: jax.Array, chunk: Chunk) -> jax.Array:
+            return dy * tile.load_gain(at["scale"], chunk) if "scale" in at else dy
+
+        row = moments(tile, lambda c: tile.load(at["x"], c), lambda c: scaled(tile.load(at["dy"], c), c))
+        for chunk in schedule.chunks:
+            xhat = row.standardize(tile, tile.load(at["x"], chunk), chunk)
+            dy = tile.load(at["dy"], chunk)
+            dx = scaled(dy, chunk) - xhat * tile.spread(row.g_xhat_mean, chunk)
+            if row.g_mean is not None:
+                dx -= tile.spread(row.g_mean, chunk)
+            dx *= tile.spread(row.rstd, chunk)
+            if "dtotal" in at:
+                dx += tile.load(at["dtotal"], chunk)
+
+            for name, value in {"dx": dx, "dresidual": dx, "dscale": dy * xhat, "dbias": dy}.items():
+                if name in schedule.summed:
+                    held = sums.add(held, name, chunk, tile.new_rows(value, rows))
+                elif name in at:
+                    tile.store(at[name], chunk, value)
+        ring.refill(step)
+        return held
+
+    ring.start()
+    sums.write(share.loop(differentiate_tile, sums.start()), refs)

@@ -1,0 +1,82 @@
+"""Compiles a kernel for a GPU that need not be present, and reads what Mosaic GPU's compiler reports about it."""
+
+import contextlib
+import functools
+import os
+import pathlib
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+
+import jax
+
+from fusednorm.bench import offline  # Mosaic GPU compiles only inside XLA. Nothing but the benchmark comes here.
+from fusednorm.kernels.compiled import CompiledKernel
+from fusednorm.kernels.pallas_backend.launch import Launch
+from fusednorm.kernels.pallas_backend.plans import THREADS, Schedule
+
+_SHARED_ALIGNMENT = 1024  # The barriers, and a byte of static shared memory, each round up to this.
+
+
+@contextlib.contextmanager
+def _dumping() -> Iterator[pathlib.Path]:
+    variable, before = "MOSAIC_GPU_DUMP_TO", os.environ.get("MOSAIC_GPU_DUMP_TO")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[variable] = folder
+        try:
+            yield pathlib.Path(folder)
+        finally:
+            del os.environ[variable]
+            if before is not None:
+                os.environ[variable] = before
+
+
+def reports(schedule: Schedule) -> dict[str, str]:
+    """By suffix: "ptx", "ptxas", "sass_ctrl" and "txt", which lists the resources."""
+    launch = Launch(schedule)
+    launch.name += f"_{uuid.uuid4().hex}"  # A kernel found in a cache reports nothing.
+    operands = [jax.ShapeDtypeStruct(buffer.type.shape, buffer.type.dtype) for buffer in launch.operands]
+    with _dumping() as folder:
+        offline.compile_for(launch.kernel(), *operands, gpu=schedule.call.gpu)
+        return {file.suffix[1:]: file.read_text() for file in folder.glob(f"{launch.name}*") if file.suffix != ".log"}
+
+
+def _number(pattern: str, text: str) -> int:
+    if match := re.search(pattern, text):
+        return int(match[1])
+    raise RuntimeError(f"Mosaic GPU's report should match {pattern!r}, but is {text!r}. Try an older JAX.")
+
+
+def _bytes_in_flight(schedule: Schedule) -> int:
+    if schedule.stages:
+        return schedule.stages * schedule.stage_bytes
+    # What the row sums wait for. The backward's loads share registers with its sums, so count one chunk of them.
+    columns = schedule.call.width if schedule.call.kind == "forward" else schedule.chunks[0].size
+    awaited = [t for t in schedule.call.operands if t.name in ("x", "residual", "dy") and schedule.by_row(t)]
+    return sum(schedule.tile_rows * columns * t.dtype.itemsize for t in awaited)
+
+
+@functools.lru_cache(maxsize=64)
+def compiled_kernel(schedule: Schedule) -> CompiledKernel:
+    found, gpu = reports(schedule), schedule.call.gpu
+    if "sass_ctrl" not in found or not found["sass_ctrl"].strip():
+        raise offline.NoGpuCompilerError("Mosaic GPU found no `nvdisasm`. Install fusednorm's `cost` extra.")
+    if (compiled_for := _number(r"for 'sm_(\d+)", found["ptxas"])) != gpu.compute_capability:
+        raise RuntimeError(
+            f"XLA compiles for one architecture in a process, and this one is at sm_{compiled_for}, not the "
+            f"{gpu.name}'s sm_{gpu.compute_capability}. Use a process for each."
+        )
+    shared = _number(r"smem_scratch_bytes=(\d+)", found["txt"])
+    return CompiledKernel(
+        name=Launch(schedule).name,
+        sass=found["sass_ctrl"],
+        registers=_number(r"Used (\d+) registers", found["ptxas"]),
+        spilled_bytes=_number(r"(\d+) bytes stack frame", found["ptxas"]),
+        shared_bytes=shared + 2 * _SHARED_ALIGNMENT if shared else 0,
+        threads=THREADS,
+        programs=schedule.programs,
+        bytes_in_flight=_bytes_in_flight(schedule),
+        tile_elements=schedule.tile_values * THREADS,
+        lanes_used=schedule.tile_rows * schedule.call.width / (schedule.tile_values * THREADS),
+    )

@@ -1,0 +1,251 @@
+"""How a call is cut into programs, tiles and chunks. Pure functions of the call: nothing here needs Mosaic GPU.
+
+A program is one warpgroup. It works through tiles of whole rows, and each tile in chunks of columns. Mosaic GPU has no
+masked accesses, so nothing overhangs an array: the last tile and the last chunk step back to overlap the one before.
+"""
+
+import dataclasses
+import math
+import warnings
+from functools import cached_property
+from typing import NamedTuple
+
+from fusednorm.kernels import tuning
+from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.spec import Call, Tensor
+
+THREADS = 128
+# Eight threads of 16 bytes fill a 128-byte cache line.
+_THREADS_PER_ROW = (8, 16, 32, 64, 128)
+# Four 16-byte loads of bf16 a thread: 8 KiB in flight for each program, at few enough registers for five on an SM.
+_TILE_VALUES = 32
+# Past this the forward spills.
+_MOST_ROW_VALUES = 128
+_LEAST_LANES_USED = 0.85
+# Of a thread's 255 registers, those that may hold running sums. The rest are for the chunk at hand.
+_SUM_REGISTERS = 192
+# Two programs fit on an SM whatever registers they take, so none of a persistent grid waits for a second wave.
+_PROGRAMS_PER_SM = 2
+# Twice the 32 KiB that hides an H100's latency, for programs that have just emptied a stage. It leaves L1 room for
+# the scale.
+_STAGED_KIB = 96
+_MOST_STAGES = 8
+# Partial sums are written and read back. This share of the backward's bytes is 3.6% of a training step's.
+_PARTIAL_SUM_SHARE = 0.06
+# Barriers, the scratch of Mosaic GPU's reductions, the alignment of buffers, and what CUDA keeps for itself.
+_OTHER_SHARED_BYTES = 8 * 1024
+# The copy engine's limit on each side of a tile that is not one run of memory.
+_WIDEST_STRIDED_COPY = 256
+_PARAMETERS = ("scale", "bias", *PARAMETER_GRADIENTS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The tunable choices. None depends on the row count, and only the first affects a row's bits."""
+
+    threads_per_row: int
+    tile_values: int  # For each thread. Narrow rows are stacked until a tile has this many.
+    programs_per_sm: int = 0  # At most. 0 gives each tile its own program.
+    staged_kib: int = 0  # Shared memory on each SM for tiles that are copied in ahead of their turn.
+
+
+class Chunk(NamedTuple):
+    start: int
+    size: int
+    overlap: int = 0  # Its first columns belong to the chunk before, too.
+
+
+def _vector(call: Call) -> int:
+    """The elements in a thread's access, so that the narrowest activation moves 16 bytes at a time."""
+    geometry = Geometry.of(call)
+    per_row = [t for t in call.tensors.values() if t.name not in _PARAMETERS or geometry.varies_by_row(t.shape)]
+    return 16 // min(t.dtype.itemsize for t in per_row)
+
+
+def _row_values(call: Call, threads: int) -> int:
+    return math.ceil(call.width / (threads * _vector(call))) * _vector(call)
+
+
+def _thread_choices(call: Call) -> list[int]:
+    """The threads that may share a row, the best first."""
+    usable = [
+        threads
+        for threads in _THREADS_PER_ROW
+        if threads * _vector(call) <= call.width and _row_values(call, threads) <= _MOST_ROW_VALUES
+    ]
+
+    def cost(threads: int) -> tuple[bool, int, int]:
+        values = _row_values(call, threads)
+        # Fewer threads need fewer shuffles, and within a warp no barrier.
+        return call.width < _LEAST_LANES_USED * values * threads, max(values, _TILE_VALUES), threads
+
+    return sorted(usable, key=cost)
+
+
+def candidates(call: Call) -> list[Plan]:
+    """The built-in plan, then those that differ from it in one choice."""
+    threads, *other_threads = _thread_choices(call)
+    built_in = Plan(threads, _TILE_VALUES)
+    changes = [{"threads_per_row": other} for other in other_threads[:2]]
+    changes += [{"tile_values": n} for n in (16, 64) if 2 * _row_values(call, threads) <= max(n, _TILE_VALUES)]
+    if call.kind == "backward":
+        has_copy_engine = call.gpu.compute_capability >= 90
+        built_in = Plan(threads, _TILE_VALUES, _PROGRAMS_PER_SM, _STAGED_KIB * has_copy_engine)
+        changes += [{"programs_per_sm": count} for count in (1, 3, 4)]
+        changes += [{"staged_kib": kib} for kib in (0, 48, 192) if has_copy_engine]
+    return [built_in] + [dataclasses.replace(built_in, **change) for change in changes]
+
+
+def schedule(call: Call) -> "Schedule":
+    """With the tuned plan if there is a sound one, and else the built-in one."""
+    known = candidates(call)
+    tuned = tuning.tuned_plan("pallas", call)
+    plan = next((plan for plan in known if dataclasses.asdict(plan) == tuned), None)
+    if plan is None and tuned is not None:
+        warnings.warn(
+            f"fusednorm is ignoring the tuned Pallas plan {dict(tuned)} for {call}, as it is not one that the tuner "
+            "could have chosen. Run `fusednorm-bench tune` again.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return Schedule(call, plan or known[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A plan fitted to one call's rows and GPU."""
+
+    call: Call
+    plan: Plan
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        return Geometry.of(self.call)
+
+    @cached_property
+    def vector(self) -> int:
+        return _vector(self.call)
+
+    @cached_property
+    def row_values(self) -> int:
+        """Of one row, in each of its threads."""
+        return _row_values(self.call, self.plan.threads_per_row)
+
+    @property
+    def strip(self) -> int:
+        """The columns that a row's threads cover with one access each."""
+        return self.plan.threads_per_row * self.vector
+
+    @property
+    def padded_width(self) -> int:
+        return self.row_values * self.plan.threads_per_row
+
+    @cached_property
+    def tile_rows(self) -> int:
+        """A power of two, and never more than there are."""
+        wanted = THREADS // self.plan.threads_per_row * max(1, self.plan.tile_values // self.row_values)
+        return 1 << (min(wanted, self.geometry.rows).bit_length() - 1)
+
+    @property
+    def tile_values(self) -> int:
+        return self.row_values * max(1, self.tile_rows * self.plan.threads_per_row // THREADS)
+
+    @property
+    def whole_tiles(self) -> int:
+        return self.geometry.rows // self.tile_rows
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.geometry.rows % self.tile_rows != 0
+
+    @cached_property
+    def chunks(self) -> tuple[Chunk, ...]:
+        # Each chunk's stores end in a barrier, so take as much at once as the registers allow.
+        held = self.tile_values * (len(self.summed) - len(self.summed_in_shared) if self.summed else 1)
+        size = self.plan.threads_per_row * (32 if held <= 96 else 16 if held <= 160 else 8)
+        width = self.call.width
+        whole = width - width % self.strip
+        chunks = [Chunk(start, min(size, whole - start)) for start in range(0, whole, size)]
+        if whole < width:
+            chunks.append(Chunk(width - self.strip, self.strip, self.padded_width - width))
+        return tuple(chunks)
+
+    def by_row(self, tensor: Tensor) -> bool:
+        """Whether it has a row of its own for each of the call's. A single row counts, unless it is a parameter."""
+        if self.geometry.rows == 1:
+            return tensor.name not in _PARAMETERS
+        return self.geometry.varies_by_row(tensor.shape)
+
+    @cached_property
+    def summed(self) -> tuple[str, ...]:
+        """The results that are sums over rows."""
+        return tuple(t.name for t in self.call.results if self.geometry.rows > 1 and not self.by_row(t))
+
+    @property
+    def summed_in_shared(self) -> tuple[str, ...]:
+        return self.summed[_SUM_REGISTERS // self.tile_values :]
+
+    @property
+    def folds_rows(self) -> bool:
+        """Whether the running sums have several rows, to be added up through shared memory at the end."""
+        return self.tile_rows > 1 and bool(self.summed)
+
+    @cached_property
+    def staged(self) -> tuple[Tensor, ...]:
+        """The operands that go through shared memory, if there are `stages`."""
+
+        def can_copy(tensor: Tensor) -> bool:
+            is_one_run = self.tile_rows == 1 or self.geometry.strides(tensor.shape).row == self.call.width
+            return is_one_run or self.call.width <= _WIDEST_STRIDED_COPY
+
+        return tuple(t for t in self.call.operands if self.plan.staged_kib and self.by_row(t) and can_copy(t))
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(self.tile_rows * self.call.width * t.dtype.itemsize for t in self.staged)
+
+    @property
+    def _unstaged_bytes(self) -> int:
+        sums = len(self.summed_in_shared) + self.folds_rows
+        return sums * self.tile_rows * self.padded_width * 4 + _OTHER_SHARED_BYTES
+
+    @cached_property
+    def _resident(self) -> int:
+        """Programs on each SM. Each should have a stage to work on and one on its way."""
+        fit = self.call.gpu.shared_memory // (self._unstaged_bytes + 2 * self.stage_bytes)
+        count = min(self.plan.programs_per_sm, fit)
+        if self.summed:
+            partial_sums = 2 * len(self.summed) * self.call.width * 4 * self.call.gpu.sm_count
+            moved = sum(t.nbytes for t in self.call.tensors.values())
+            count = min(count, int(_PARTIAL_SUM_SHARE * moved / partial_sums))
+        return max(count, 1)
+
+    @cached_property
+    def programs_per_group(self) -> int:
+        if not self.plan.programs_per_sm:
+            return self.whole_tiles
+        share = self._resident * self.call.gpu.sm_count // math.prod(self.geometry.groups)
+        return max(1, min(share, self.whole_tiles))
+
+    @property
+    def programs(self) -> int:
+        return math.prod(self.geometry.groups) * self.programs_per_group
+
+    @property
+    def most_tiles(self) -> int:
+        """Of any one program."""
+        even, left = divmod(self.whole_tiles, self.programs_per_group)
+        return even + bool(left or self.is_ragged)
+
+    @cached_property
+    def stages(self) -> int:
+        if not self.staged:
+            return 0
+        wanted = max(2, self.plan.staged_kib * 1024 // (self._resident * self.stage_bytes))
+        fit = (self.call.gpu.shared_memory // self._resident - self._unstaged_bytes) // self.stage_bytes
+        return max(0, min(wanted, fit, self.most_tiles, _MOST_STAGES))
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound."""
+        return self._unstaged_bytes + self.stages * self.stage_bytes
