@@ -1,0 +1,184 @@
+"""The NNX layers."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from flax.typing import Axes, Dtype, Initializer, PromoteDtypeFn
+from jax.typing import ArrayLike
+
+from fusednorm.flax_layers import layer
+from fusednorm.kernels import validation
+from fusednorm.kernels.normalize import promote
+
+__all__ = ["FusedLayerNorm", "FusedRMSNorm"]
+
+_NO_METADATA: Mapping[str, Any] = MappingProxyType({})
+_ZEROS = nnx.initializers.zeros_init()
+
+
+def _check_parameters(num_features: Any, param_dtype: Any) -> None:
+    """Before Flax's constructor makes them, which would fail with no word of the argument at fault."""
+    validation.inexact_dtype("param_dtype", param_dtype, jnp.dtype("float32"))
+    if isinstance(num_features, tuple | list | float) or (isinstance(num_features, int) and num_features < 0):
+        raise ValueError(
+            f"num_features must be the number of features, but got {num_features!r}. "
+            "For several feature_axes, pass the product of their sizes."
+        )
+
+
+def _run_fused(
+    module: "FusedLayerNorm | FusedRMSNorm", x: ArrayLike, mask: ArrayLike | None, residual: layer.Residual
+) -> Any:
+    center = isinstance(module, nnx.LayerNorm)
+    variables = (module.scale, module.bias) if isinstance(module, nnx.LayerNorm) else (module.scale,)
+    x = validation.array("x", x)
+    parameters = [None if variable is None else variable[...] for variable in variables]
+    options = layer.fused_options(module)
+    # Flax's default only casts, which would cost a pass over memory beside a kernel that reads any dtype.
+    if module.promote_dtype is not dtypes.promote_dtype:
+        if residual is not layer.UNSET:  # The residual stream keeps the dtype that it has without the promotion.
+            added = x if residual is None else validation.residual(residual, x.shape)
+            natural = promote(x.dtype, added.dtype)
+            options["residual_dtype"] = validation.inexact_dtype("residual_dtype", module.residual_dtype, natural)
+        x, *parameters = module.promote_dtype((x, *parameters), dtype=module.dtype)  # type: ignore[assignment]
+    scale, bias = parameters if center else (parameters[0], None)
+    return layer.apply(module, x, scale, bias, mask=mask, residual=residual, center=center, **options)
+
+
+class FusedLayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm` on fused kernels, with the same arguments and state.
+
+    Args:
+        scale_init: None starts the scale at `1 - scale_offset`.
+        promote_stats: Sum in at least f32. False sums the forward's rows in the input's dtype.
+        scale_offset: Added to the scale, in f32. Gemma uses 1.
+        residual_dtype: The dtype of the sum in a call with `residual=`. None gives that of `x + residual`.
+        implementation: "triton", "pallas" or "xla" forces that back end. None picks the best for the platform.
+        interpret: Run the kernel's source on the CPU, slowly, with its memory accesses checked.
+
+    Example:
+        >>> FusedLayerNorm(2, rngs=nnx.Rngs(0))(jnp.array([1.0, 3.0])).round(3).tolist()
+        [-1.0, 1.0]
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_bias: bool = True,
+        use_scale: bool = True,
+        bias_init: Initializer = _ZEROS,
+        scale_init: Initializer | None = None,
+        reduction_axes: Axes = -1,
+        feature_axes: Axes = -1,
+        axis_name: str | None = None,
+        axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        bias_metadata: Mapping[str, Any] = _NO_METADATA,
+        scale_metadata: Mapping[str, Any] = _NO_METADATA,
+        promote_stats: bool = True,
+        scale_offset: float = 0.0,
+        residual_dtype: Dtype | None = None,
+        implementation: str | None = None,
+        interpret: bool = False,
+    ) -> None:
+        _check_parameters(num_features, param_dtype)
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_bias=use_bias,
+            use_scale=use_scale,
+            bias_init=bias_init,
+            scale_init=layer.scale_initializer(scale_init, scale_offset),
+            reduction_axes=reduction_axes,
+            feature_axes=feature_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            bias_metadata=bias_metadata,
+            scale_metadata=scale_metadata,
+        )
+        self.promote_stats = promote_stats
+        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
+        self.residual_dtype = residual_dtype
+        self.implementation = implementation
+        self.interpret = interpret
+        layer.check_arguments(self)
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: layer.Residual = layer.UNSET) -> Any:
+        """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
+        return _run_fused(self, x, mask, residual)
+
+
+class FusedRMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm` on fused kernels, with the same arguments and state.
+
+    `round_before_scale` rounds the normalized row to the result's dtype before scaling it, as Llama does. The other
+    arguments are those of `FusedLayerNorm`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        epsilon: float = 1e-6,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        use_scale: bool = True,
+        scale_init: Initializer | None = None,
+        reduction_axes: Axes = -1,
+        feature_axes: Axes = -1,
+        axis_name: str | None = None,
+        axis_index_groups: Any = None,
+        use_fast_variance: bool = True,
+        promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        scale_metadata: Mapping[str, Any] = _NO_METADATA,
+        promote_stats: bool = True,
+        scale_offset: float = 0.0,
+        residual_dtype: Dtype | None = None,
+        implementation: str | None = None,
+        interpret: bool = False,
+        round_before_scale: bool = False,
+    ) -> None:
+        _check_parameters(num_features, param_dtype)
+        super().__init__(
+            num_features,
+            epsilon=epsilon,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            use_scale=use_scale,
+            scale_init=layer.scale_initializer(scale_init, scale_offset),
+            reduction_axes=reduction_axes,
+            feature_axes=feature_axes,
+            axis_name=axis_name,
+            axis_index_groups=axis_index_groups,
+            use_fast_variance=use_fast_variance,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            scale_metadata=scale_metadata,
+        )
+        self.promote_stats = promote_stats
+        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
+        self.residual_dtype = residual_dtype
+        self.implementation = implementation
+        self.interpret = interpret
+        self.round_before_scale = round_before_scale
+        layer.check_arguments(self)
+
+    def __call__(self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: layer.Residual = layer.UNSET) -> Any:
+        """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
+        return _run_fused(self, x, mask, residual)
