@@ -9,6 +9,8 @@ from typing import Any
 
 def write_json(path: pathlib.Path, document: Any) -> None:
     target = path.resolve()  # Through a link, not over it.
+    if target.exists() and not target.is_file():  # A rename would replace even /dev/null.
+        raise OSError(f"{path} is not a regular file")
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
         with draft.open("x", encoding="utf-8") as file:

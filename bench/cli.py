@@ -1,0 +1,96 @@
+"""The `fusednorm-bench` command."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+
+from fusednorm.bench import check, cost, flags, machine, plot, report, timing, tune
+from fusednorm.bench.budget import Budget
+from fusednorm.bench.machine import DeviceLostError, Machine
+from fusednorm.bench.report import Report
+from fusednorm.bench.results import Results, UsageError
+from fusednorm.bench.selection import Selection
+from fusednorm.kernels import tuning
+
+# With room for the overrun of the last job, under 5 minutes on a GPU and 2 without.
+_GPU_SECONDS, _CPU_SECONDS = 240, 100
+_CHECK_SHARE = 1 / 3
+_FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
+
+
+def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
+    lines = [", ".join(f"{name} {version}" for name, version in machine.versions().items())]
+    if options.command == "cost":
+        lines.append(f"Counted from code compiled for an {cost.GPUS[options.gpu].name}. These are not GPU timings.")
+    elif here.gpu:
+        plans = len(tuning.stored(here.gpu))
+        lines.append(f"{here.name}. Timer: {here.describe()['timer']}. Tuned calls: {plans or 'none'}.")
+    else:
+        lines.append(
+            f"No CUDA GPU, only {here.name}. Kernels are checked in the interpreter; timings are of the fallback."
+        )
+        if machine.has_nvidia_driver():
+            lines.append("An NVIDIA driver is present. To use it, install fusednorm's cuda12 or cuda13 extra.")
+    return [*lines, ""]
+
+
+def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out: Report) -> bool:
+    """Whether all is well."""
+    match options.command:
+        case "cost":
+            cost.run(chosen, cost.GPUS[options.gpu], out, options.short)
+            return all(row["status"] != "failed" for row in out.results.rows)
+        case "tune":
+            tune.run(chosen, here, out, Budget(options.budget or flags.TUNE_SECONDS))
+            return not any(row["status"] == "failed" and row.get("built_in", True) for row in out.results.rows)
+        case "check":
+            check.run(chosen, here, out, Budget(options.budget or math.inf))
+            return check.passed(out.results.rows, chosen)
+        case "time":
+            timing.run(chosen, here, out, Budget(options.budget or math.inf))
+            return timing.passed(out.results.rows)
+    budget = Budget(options.budget or (_GPU_SECONDS if here.gpu else _CPU_SECONDS))
+    check.run(chosen, here, out, budget.share(_CHECK_SHARE))
+    timing.run(chosen, here, out, budget)
+    return check.passed(out.results.of_kind("check"), chosen) and timing.passed(out.results.rows)
+
+
+def _run(arguments: list[str]) -> bool:
+    options = flags.parse(arguments)
+    chosen = flags.selected(options)
+    if options.command == "plot":
+        output = options.output or options.json.parent / f"{options.json.stem}.png"
+        plot.run(options.json, output, chosen)
+        print(f"Wrote {output}")
+        return True
+    if options.command == "cost":
+        machine.use_only_cpu()
+        here = machine.cpu()
+        description = here.describe() | {"compiled_for": cost.GPUS[options.gpu].name}
+    else:
+        here = machine.detect()
+        description = here.describe()
+    results = Results(flags.shareable(arguments), description, options.json)
+    console = report.console()
+    with report.progress_bar(console) as bar:
+        out = Report(results, console, bar)
+        out.show(*_introduction(options, here))
+        well = _dispatch(options, chosen, here, out)
+    results.finish()
+    return well
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        if _run(list(sys.argv[1:] if arguments is None else arguments)):
+            return 0
+        status, message = _FAILED, "not everything passed; see the rows above"
+    except UsageError as error:
+        status, message = _BAD_USAGE, f"error: {error}"
+    except DeviceLostError as error:
+        status, message = _FAILED, f"error: {error}"
+    except KeyboardInterrupt:
+        status, message = _INTERRUPTED, "interrupted; the finished rows are above, and in the --json file if any"
+    print(f"{flags.PROGRAM}: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,102 @@
+"""Compiles contestants side by side, and times them against each other."""
+
+import functools
+import math
+import statistics
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Executor, Future
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from fusednorm.bench import results
+from fusednorm.bench.accuracy import Error
+from fusednorm.bench.budget import Budget
+from fusednorm.bench.machine import Machine
+from fusednorm.bench.results import Row
+
+Key = TypeVar("Key", bound=Hashable)
+
+# Kernels in a CUDA graph may overlap, and then their durations no longer add up to the time taken.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+_MOST_CALLS = 32  # In a sample. Inputs too small to fill the rotation rely on the flush before it.
+_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
+
+
+class Runner(NamedTuple):
+    """One contestant, ready to run one phase."""
+
+    # One for each set of inputs: the first to check, and the rest to time. They needn't wait for their results.
+    calls: Sequence[Callable[[], Any]]
+    wait: Callable[[Any], object] = jax.block_until_ready
+    as_jax: Callable[[Any], Any] = lambda outputs: outputs
+
+    def outputs(self) -> Any:
+        return jax.block_until_ready(self.as_jax(self.calls[0]()))
+
+
+def compile_later(pool: Executor, function: Callable[..., Any], *arguments: Any) -> Future[jax.stages.Compiled]:
+    """Lowers now, in this thread's contexts, and leaves XLA's part to the pool. The future holds either's error."""
+    try:
+        # A new function, because JAX would reuse an earlier lowering, whatever plan is in force now.
+        lowered = jax.jit(lambda *values: function(*values)).lower(*arguments)
+    except Exception as error:
+        failure: Future[jax.stages.Compiled] = Future()
+        failure.set_exception(error)
+        return failure
+    return pool.submit(lowered.compile, COMPILER_OPTIONS)
+
+
+def copies(input_bytes: int, machine: Machine) -> int:
+    return min(max(math.ceil(machine.rotation_bytes / input_bytes), 1), _MOST_CALLS)
+
+
+def verdict(errors: Mapping[str, Error]) -> Row:
+    wrong = [
+        f"{name} is off by {error.value:.2g}, over {error.bound:.2g}" for name, error in errors.items() if not error.ok
+    ]
+    return results.failed(f"wrong result: {'; '.join(wrong)}") if wrong else results.ok()
+
+
+@functools.lru_cache(maxsize=1)
+def _filler(size: int) -> jax.Array:
+    return jnp.arange(size // 4, dtype=jnp.uint32)
+
+
+def _sample(runner: Runner, call_bytes: int, machine: Machine) -> float:
+    """Seconds for each call. It makes enough calls that the writes left in the cache at the end are under 2% of all."""
+    calls = runner.calls[1:]
+    count = max(len(calls), min(math.ceil(10 * machine.rotation_bytes / call_bytes), _MOST_CALLS))
+    held: list[Any] = [None] * len(calls)  # So that outputs rotate too.
+
+    def work() -> None:
+        for index in range(count):
+            held[index % len(calls)] = calls[index % len(calls)]()
+        runner.wait(held)
+
+    if machine.rotation_bytes:
+        _filler(machine.rotation_bytes).max().block_until_ready()  # Flushes the cache.
+    return machine.timer(work) / count
+
+
+def race(runners: Mapping[Key, Runner], call_bytes: int, machine: Machine, seconds: float) -> dict[Key, Row]:
+    """Takes one sample of each in turn, for about `seconds` in all, so that clock drift hits all alike."""
+    samples: dict[Key, list[float]] = {key: [] for key in runners}
+    outcomes: dict[Key, Row] = {}
+    budget = Budget(seconds)
+    for round_index in range(_MOST_ROUNDS):
+        order = list(samples)
+        if not order or (round_index >= _FEWEST_ROUNDS and budget.spent):
+            break
+        first = round_index % len(order)
+        for key in order[first:] + order[:first]:
+            try:
+                samples[key].append(_sample(runners[key], call_bytes, machine))
+            except Exception as error:
+                del samples[key]
+                outcomes[key] = results.failed(error)
+    for key, taken in samples.items():
+        low, median, high = statistics.quantiles(taken, n=4, method="inclusive")
+        outcomes[key] = results.ok(microseconds=median * 1e6, spread=(high - low) / median, samples=len(taken))
+    return outcomes

@@ -1,0 +1,30 @@
+"""Reads which back end each norm took from the `fusednorm` logger, as a user would."""
+
+import contextlib
+import logging
+import re
+from collections.abc import Iterator
+
+_PATH = re.compile(r": (\w+(?: interpreted)?), because ")
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[str]]:
+    """Gains an entry, such as "triton" or "xla", for each call that is lowered meanwhile."""
+    paths: list[str] = []
+
+    class Recorder(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            paths.extend(_PATH.findall(record.getMessage())[:1])
+
+    logger, recorder = logging.getLogger("fusednorm"), Recorder()
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(recorder)
+    logger.propagate = propagate and logger.isEnabledFor(logging.INFO)  # Print no more than the user asked for.
+    logger.setLevel(logging.INFO)
+    try:
+        yield paths
+    finally:
+        logger.removeHandler(recorder)
+        logger.setLevel(level)
+        logger.propagate = propagate

@@ -1,0 +1,98 @@
+"""`time`, for a whole transformer block before and after the swap."""
+
+import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fusednorm.bench import measure, models, paths, periodic, results, selection, shapes
+from fusednorm.bench.accuracy import Error
+from fusednorm.bench.budget import OUT_OF_TIME, Budget
+from fusednorm.bench.machine import Machine
+from fusednorm.bench.measure import Runner
+from fusednorm.bench.models import Config
+from fusednorm.bench.results import Row
+from fusednorm.bench.selection import Selection
+
+CPU_SHAPE = (256, 256)
+_PHASES = ("forward", "training")
+_BOUND = 3e-2  # On the distance from Flax's block. Both round to 16 bits a dozen times.
+_FLAX = ("flax", "flax")
+
+
+@jax.jit
+def _distance(found: Any, expected: Any) -> jax.Array:
+    """Over a whole tree, since some gradients, such as the key bias's, are only rounding noise."""
+
+    def squared(tree: Any) -> jax.Array:
+        return sum(
+            (jnp.sum(leaf.astype(jnp.float32) ** 2) for leaf in jax.tree.leaves(tree)), jnp.zeros((), jnp.float32)
+        )
+
+    return jnp.sqrt(squared(jax.tree.map(jnp.subtract, found, expected)) / squared(expected))
+
+
+def _outcomes(
+    config: Config, field: list[tuple[str, str]], machine: Machine, seconds: float
+) -> Iterator[tuple[str, dict[tuple[str, str], Row]]]:
+    x, dy = (periodic.random_like(jnp.zeros_like(config.x), seed) for seed in (0, 1))
+    values = {"x": x, "params": jax.jit(models.block(config, "flax").init)(), "dy": dy}
+    for phase in _PHASES:
+        arguments = shapes.operands(values) if phase == "forward" else values
+        compiled, taken = {}, {}
+        with ThreadPoolExecutor() as pool:
+            for key in field:
+                forward = models.block(config, key[0], **selection.backend_options(key[1], machine.interpret)).forward
+                step = forward if phase == "forward" else shapes.training_step(forward)
+                with paths.recorded() as taken[key]:
+                    compiled[key] = measure.compile_later(pool, step, arguments)
+        expected = compiled[_FLAX].result()(arguments)
+        runners, outcomes = {}, {}
+        for key in field:
+            try:
+                runner = Runner([functools.partial(compiled[key].result(), arguments)] * 2)
+                found = runner.outputs()
+                errors = {name: Error(float(_distance(found[name], expected[name])), _BOUND) for name in expected}
+                outcomes[key] = measure.verdict(errors)
+                runners |= {key: runner} if outcomes[key]["status"] == "ok" else {}
+            except Exception as error:
+                outcomes[key] = results.failed(error)
+        # One call is a sample: a block streams far more than a cache holds.
+        outcomes |= measure.race(runners, 10 * machine.rotation_bytes or 1, machine, seconds)
+        yield phase, {key: outcomes[key] | {"path": ", ".join(dict.fromkeys(taken[key]))} for key in field}
+
+
+def rows(config: Config, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
+    """Those of each phase in turn."""
+    names = [name for name in chosen.in_models if machine.gpu or name in ("default", "xla")]
+    field = [_FLAX] + [(variant, name) for name in names for variant in models.VARIANTS[1:]]
+
+    def described(phase: str, outcomes: dict[tuple[str, str], Row]) -> list[Row]:
+        found, flax = [], outcomes[_FLAX].get("microseconds")
+        for (variant, name), outcome in outcomes.items():
+            row = {"kind": "block_time", **config.fields(), "phase": phase, "variant": variant, "implementation": name}
+            found.append(
+                row | outcome | ({"speedup": flax / own} if flax and (own := outcome.get("microseconds")) else {})
+            )
+        return found
+
+    pending = list(_PHASES)
+    # 12 square matrices with two sets of gradients, and some 30 activations.
+    needed = (
+        36 * config.width**2 * jnp.dtype(config.param_dtype).itemsize + 30 * config.x.size * config.x.dtype.itemsize
+    )
+    reason = OUT_OF_TIME if share.spent else machine.too_large(needed)
+    left_out = results.skipped(reason or "")
+    if reason is None:
+        try:
+            with jax.enable_x64("float64" in (config.dtype, config.param_dtype)):
+                for phase, outcomes in _outcomes(config, field, machine, min(share.left / 20, 2)):
+                    pending.remove(phase)
+                    yield described(phase, outcomes)
+        except Exception as error:
+            left_out = results.failed(error)
+    for phase in pending:
+        yield described(phase, dict.fromkeys(field, left_out))

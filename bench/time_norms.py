@@ -1,0 +1,164 @@
+"""`time`, for the norms alone: the forward, the backward and the training step, beside Flax, peers and a copy."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+import jax
+
+from fusednorm.bench import accuracy, contestants, measure, periodic, results, selection, shapes, torch_peers
+from fusednorm.bench.accuracy import Case, Error
+from fusednorm.bench.budget import OUT_OF_TIME, Budget
+from fusednorm.bench.contestants import PHASES, Entry, UnavailableError
+from fusednorm.bench.machine import DeviceLostError, Machine
+from fusednorm.bench.measure import Runner
+from fusednorm.bench.results import Row
+from fusednorm.bench.selection import Selection, Workload
+from fusednorm.kernels import backends
+from fusednorm.kernels.spec import Arrays
+
+BASELINES = ("copy", "flax")
+PEERS = ("tokamax", "liger", "torch")
+# Others round where they like. This bound only makes sure that they compute the same function.
+_PEER_BOUND = 5e-2
+# Of a workload's time. The rest is for the last contestant's overrun, XLA's compiler and the timing itself.
+_ENTERING_SHARE = 0.5
+_ON_CPU = ("Llama 3 8B", "GPT-2", "Llama 3 8B, residual", "AlphaFold 3 pairs, axis 0", "Flux, per sample")
+# Ten times this stays under the 32 MiB from which glibc maps fresh pages for every buffer, at a cost that hides ours.
+_CPU_ELEMENTS = 2**18
+
+
+class Contestant(NamedTuple):
+    name: str
+    case: Case  # In its mode.
+
+
+def _resized(workload: Workload, elements: int, factor: int = 1) -> Workload:
+    case = workload.case
+    smaller = selection.case_of(selection.operation(case), elements // case.width // 4 * 4 * factor, case.width)
+    return Workload("", dataclasses.replace(case, shape=smaller.shape, param_shape=smaller.param_shape))
+
+
+def workloads(chosen: Selection, machine: Machine) -> list[Workload]:
+    """A CPU gets fewer and smaller ones. Its plain norms come in f32 too, and at ten times the rows."""
+    if machine.gpu or chosen.shapes:
+        return chosen.workloads()
+    few = {name: shapes.WORKLOADS[name] for name in _ON_CPU}
+    both_dtypes = dataclasses.replace(chosen, dtypes=chosen.dtypes or ("float32", "bfloat16"))
+    plain = [w for w in both_dtypes.workloads(few) if w.name in shapes.PLAIN]
+    fused = [w for w in chosen.workloads(few) if w.name not in shapes.PLAIN]
+    grown = [_resized(workload, _CPU_ELEMENTS, factor) for workload in plain for factor in (1, 10)]
+    return grown + [_resized(workload, _CPU_ELEMENTS) for workload in fused]
+
+
+def _contestants(case: Case, chosen: Selection, machine: Machine) -> list[Contestant]:
+    """The most wanted first, since time may run out. PyTorch's compiler is the slowest by far."""
+    names = chosen.implementations or ((*backends.BACKENDS, *PEERS) if machine.gpu else ("xla",))
+    modes = chosen.in_modes(case, selection.ALL_MODES if machine.gpu else ("default",))
+    ours = [Contestant(name, mode) for mode in modes for name in names if name in selection.OURS]
+    peers = [Contestant(name, case) for name in PEERS if name in names]
+    rest = sorted(ours + peers, key=lambda c: (c.name == "torch", c.name in selection.OURS and c.case != modes[0]))
+    return [Contestant(name, case) for name in BASELINES] + rest
+
+
+def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, pool: Executor) -> Entry:
+    name, case = contestant
+    match name:
+        case "copy":
+            return contestants.enter_copy(case, len(inputs) - 1, pool)
+        case "flax":
+            for_backward = contestants.flax_forward(case, save_sums=True)
+            return contestants.enter(contestants.flax_forward(case), inputs, pool, for_backward)
+        case "tokamax":
+            return contestants.enter(contestants.tokamax_forward(case), inputs, pool)
+        case "torch":
+            return torch_peers.enter(torch_peers.compiled_forward(case), inputs)
+        case "liger":
+            return torch_peers.enter(torch_peers.liger_forward(case), inputs)
+    if machine.gpu is None and name in backends.BACKENDS:
+        raise UnavailableError("its kernels need a GPU, and the interpreter's speed means nothing")
+    if machine.gpu and (reason := selection.obstacle(name, case, machine.gpu)):
+        raise UnavailableError(reason)
+    return contestants.enter(accuracy.forward(case, **selection.backend_options(name, machine.interpret)), inputs, pool)
+
+
+def _checked(contestant: Contestant, runner: Runner, inputs: periodic.Inputs) -> Row:
+    outputs = runner.outputs()
+    if contestant.name == "copy":
+        return results.ok()
+    errors = inputs.errors(outputs, contestant.case)
+    if contestant.name not in selection.OURS:
+        errors = {name: Error(error.value, _PEER_BOUND) for name, error in errors.items()}
+    return measure.verdict(errors)
+
+
+def _outcomes(
+    field: Sequence[Contestant], machine: Machine, share: Budget
+) -> Iterator[tuple[str, dict[Contestant, Row]]]:
+    case, least = field[0].case, shapes.least_bytes(field[0].case)
+    racing_seconds = min(share.left / 20, 2)
+    inputs = periodic.Inputs(case)
+    sets = inputs.for_timing(measure.copies(math.prod(case.shape) * jax.numpy.dtype(case.dtype).itemsize, machine))
+    entries: dict[Contestant, Entry] = {}
+    absent: dict[Contestant, Row] = {}
+    entering = share.share(_ENTERING_SHARE)
+    with ThreadPoolExecutor() as pool:  # It ends before any timing starts, as XLA's autotuner runs kernels too.
+        for contestant in field:
+            try:
+                if entering.spent and any(entered.name not in BASELINES for entered in entries):
+                    raise UnavailableError(OUT_OF_TIME)
+                entries[contestant] = _enter(contestant, sets, machine, pool)
+            except UnavailableError as reason:
+                absent[contestant] = results.skipped(str(reason))
+            except Exception as error:
+                absent[contestant] = results.failed(error)
+                machine.raise_if_lost(f"{contestant.name} on {case}")
+
+    for phase in PHASES:
+        runners, outcomes = {}, dict(absent)
+        for contestant, entry in entries.items():
+            try:
+                runners[contestant] = entry(phase)
+                outcomes[contestant] = _checked(contestant, runners[contestant], inputs)
+            except Exception as error:
+                outcomes[contestant] = results.failed(error)
+                machine.raise_if_lost(f"{contestant.name} on {case}")
+        runners = {key: runner for key, runner in runners.items() if outcomes[key]["status"] == "ok"}
+        yield phase, outcomes | measure.race(runners, least[phase], machine, racing_seconds)
+
+
+def rows(workload: Workload, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
+    """Those of each phase in turn."""
+    field, least = _contestants(workload.case, chosen, machine), shapes.least_bytes(workload.case)
+
+    def described(phase: str, outcomes: dict[Contestant, Row]) -> list[Row]:
+        roof, flax = (outcomes[baseline].get("microseconds") for baseline in field[: len(BASELINES)])
+        found = []
+        for contestant in field:
+            row = {"kind": "time", **workload.fields(), "phase": phase, "implementation": contestant.name}
+            row |= {"mode": selection.mode(contestant.case), "bytes": least[phase], **outcomes[contestant]}
+            if own := row.get("microseconds"):
+                row["gb_per_s"] = least[phase] / own / 1e3
+                row |= {"roof_share": roof and roof / own, "speedup": flax and flax / own}
+            found.append(row)
+        return found
+
+    pending = list(PHASES)
+    # The inputs and outputs, the copy's own, and as much again for temporaries.
+    reason = OUT_OF_TIME if share.spent else machine.too_large(3 * least["training"])
+    left_out = results.skipped(reason or "")
+    if reason is None:
+        try:
+            with jax.enable_x64(workload.case.uses_f64):
+                for phase, outcomes in _outcomes(field, machine, share):
+                    pending.remove(phase)
+                    yield described(phase, outcomes)
+        except DeviceLostError:
+            raise
+        except Exception as error:
+            left_out = results.failed(error)
+        torch_peers.release_memory()
+    for phase in pending:
+        yield described(phase, dict.fromkeys(field, left_out))

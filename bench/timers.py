@@ -1,0 +1,32 @@
+"""Clocks. Each runs a function that waits for its own work, and returns the seconds that the work took."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+Timer = Callable[[Callable[[], object]], float]
+
+
+def wall_clock(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def cupti() -> Any:
+    """JAX's private CUPTI binding. The public wrapper takes only JAX functions, and warms the cache first."""
+    from jax._src.lib import mosaic_gpu
+
+    return mosaic_gpu._mosaic_gpu_ext
+
+
+def device_time(work: Callable[[], object]) -> float:
+    """The sum of the durations of the kernels that ran, whichever library launched them. Memcpys don't count."""
+    cupti()._cupti_init()
+    try:
+        work()
+    finally:
+        kernels = cupti()._cupti_get_timings(False)  # Stays attached: detaching CUPTI again and again can crash it.
+    if not kernels:
+        raise RuntimeError("CUPTI saw no kernel")
+    return sum(milliseconds for _, milliseconds in kernels) / 1e3
