@@ -3,9 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import math
-import pathlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -81,15 +79,5 @@ def _cache_key(op: Operation, call: Call, ctx: mlir.LoweringRuleContext) -> str:
     """The shards' code is not in the program that JAX hashes, so this stands for it."""
     devices = (jax_compat.device_count(ctx), tuple(ctx.module_context.platforms))
     usable = [backends.load(name).missing(call) for name in backends.BACKENDS]
-    parts = (op, call, devices, usable, tuning.fingerprint(call.gpu), _code_version())
+    parts = (op, call, devices, usable, tuning.fingerprint(call.gpu), tuning.code_version())
     return "fusednorm-" + hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-@functools.cache
-def _code_version() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(pathlib.Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
-    for package in ("jax", "triton", "jax-triton"):
-        digest.update(repr([d.version for d in importlib.metadata.distributions(name=package)]).encode())
-    return digest.hexdigest()

@@ -36,8 +36,27 @@ STATISTICS = tl.constexpr(5)  # As many as `row_statistics` returns.
 
 
 @triton.jit
+def _afresh(tile: tl.tuple, after: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """The same values, times a 1 that the compiler can't see through until it has `after`.
+
+    It must then widen them again, and so holds 16-bit pairs while the sums are exchanged instead of all that it derived
+    from them. That saves two registers an element.
+    """
+    if c.recompute:
+        one = (after * 0 + 1).to(tile[0].dtype)
+        fresh = ()
+        for i in tl.static_range(c.blocks):
+            fresh += (tile[i] * one,)
+        tile = fresh
+    return tile
+
+
+@triton.jit
 def _held_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    return tile_sums(source[0], source[1], shift, 0, c)
+    x, dy, gain = source
+    if shift is not None:
+        x, dy = _afresh(x, shift, c), _afresh(dy, shift, c)
+    return tile_sums(x, times(dy, gain, c), shift, 0, c)
 
 
 @triton.jit
@@ -90,17 +109,17 @@ def fusednorm_backward(
     program = coordinate(c.row_programs).to(c.row_dtype)
     column = coordinate(c.column_programs) * c.segment
     if not c.scale_by_row:
-        gain = load_scale(scale, 0, column, c)
+        shared_gain = load_scale(scale, 0, column, c)
     dscale_sum, dbias_sum = zeros(c), zeros(c)
 
     for row in tl.range(program * c.tile_rows, c.rows, c.row_programs.size * c.tile_rows, num_stages=c.stages):
         x_tile, dy_tile = load(x, c.x, row, column, c), load(dy, c.dy, row, column, c)
-        if c.dtotal is not None:
+        if c.dtotal is not None and c.stages == 1:
             dtotal_tile = load(dtotal, c.dtotal, row, column, c)
-        g = times(dy_tile, load_scale(scale, row, column, c) if c.scale_by_row else gain, c)
+        gain = load_scale(scale, row, column, c) if c.scale_by_row else shared_gain
 
         if c.statistics is None:
-            found = row_statistics(_held_sums, (x_tile, g), c)
+            found = row_statistics(_held_sums, (x_tile, dy_tile, gain), c)
         else:
             found = ()
             for i in tl.static_range(STATISTICS):
@@ -108,13 +127,17 @@ def fusednorm_backward(
         shift, mean_d, rstd, mean_g, mean_g_xhat = found
         if c.rows % c.tile_rows != 0:  # With epsilon 0, a row of padding has an infinite rstd.
             rstd = tl.where(rows_inside(row, c), rstd, 0.0)
-        xhat = standardize(x_tile, (shift, mean_d, rstd), c)
+        xhat = standardize(_afresh(x_tile, rstd, c), (shift, mean_d, rstd), c)
+        dy_tile = _afresh(dy_tile, rstd, c)
+        g = times(dy_tile, gain, c)
 
         dx_tile = ()
         for i in tl.static_range(c.blocks):
             centered = g[i] - mean_g if c.center else g[i]
             dx_tile += (rstd * (centered - xhat[i] * mean_g_xhat),)
         if c.dtotal is not None:
+            if c.stages > 1:  # It has been prefetched to shared memory, where it takes no registers.
+                dtotal_tile = load(dtotal, c.dtotal, row, column, c)
             dx_tile = plus(dx_tile, dtotal_tile, c)
         if c.dx is not None:
             store(dx, c.dx, row, column, dx_tile, c)

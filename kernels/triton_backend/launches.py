@@ -116,6 +116,7 @@ def _launch(
             if geometry.rows < _INT32_LIMIT // 2
             else "int64",  # A pipelined loop counts past its end.
             rows=geometry.rows,
+            rows_are_contiguous=geometry.rows_are_contiguous,
             width=geometry.width,
             tile_rows=plan.tile_rows,
             block=plan.block,
@@ -123,6 +124,7 @@ def _launch(
             segment=plan.segment,
             whole_blocks=last_segment // plan.block,
             stages=plan.stages,
+            recompute=plan.recompute,
             **grid_axes,
             **strides,
             **constants,

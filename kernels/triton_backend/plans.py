@@ -1,15 +1,25 @@
-"""Tile plans: pure functions of a call's width, layout, dtypes and GPU. None depends on the number of rows."""
+"""Tile plans: pure functions of a call's width, layout, dtypes and GPU.
+
+The thresholds come from the registers, spills and instructions of compiled kernels, as `fusednorm-bench cost` reports
+them. Where the normalized axes are the last, no plan depends on the number of rows, so neither do a row's bits.
+"""
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator
 
-from fusednorm.kernels import tuning
-from fusednorm.kernels.geometry import Geometry
+from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.plan_choice import choose_plan
 from fusednorm.kernels.spec import Call
 
+_ACTIVATIONS = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
 _ACCESS_BYTES = 16
+_CACHE_LINE_THREADS = 8  # So many accesses fill a cache line.
+_STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
+_LEAST_THREADS = 128  # A warp for each of an SM's four schedulers.
+_LEAST_LANES_USED = 0.85
+_MOST_BLOCKS = 16  # More compile slowly, and make long chains of native sums.
+_SCRATCH_BYTES = 10 * 1024  # Shared memory that a program's reductions and changes of layout may need.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,48 +30,138 @@ class Plan:
     warps: int
     stages: int = 1  # Of the backward's loop: the loads of `stages - 1` tiles wait in shared memory.
     programs_per_sm: int = 1  # Of the backward.
+    recompute: int = 0  # 1 makes the backward spend 4 instructions an element to save registers.
 
     @property
     def segment(self) -> int:
         return self.block * self.blocks
 
     @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
     def elements_per_thread(self) -> float:
-        return self.tile_rows * self.segment / (32 * self.warps)
+        return self.tile_rows * self.segment / self.threads
 
     @property
     def has_spare_registers(self) -> bool:
-        return self.warps <= 8 and self.elements_per_thread <= 48
+        return self.warps <= 8 and self.elements_per_thread <= 40
 
     def lanes_used(self, width: int) -> float:
         return width / (math.ceil(width / self.segment) * self.segment)
 
 
-def _fit(width, vec, target):
-    t = 1
-    while width / t > target * 1.42 and t < 512:
-        t *= 2
-    t = max(t, min(8, 1 << max(0, (math.ceil(width / vec) - 1).bit_length())))
-    return t, t * vec, math.ceil(width / (t * vec))
+def _next_power_of_two(value: int) -> int:
+    return 1 << (value - 1).bit_length()
 
 
-def built_in(call: Call) -> Plan:
-    vec = 16 // call.tensors["x"].dtype.itemsize
-    target = 32 if call.kind == "forward" else 16
-    width = min(call.width, 16384 if call.kind == "forward" else 8192)
-    t, block, blocks = _fit(width, vec, target)
-    warps = max(4, t // 32)
-    rows = warps * 32 // t
-    while rows * block * blocks * 2 <= target * warps * 32:
-        rows *= 2
-    if not Geometry.of(call).rows_are_contiguous:
-        rows = max(rows, 32)
-    return Plan(rows, block, blocks, warps, 3, max(1, 12 // warps))
+class _Planner:
+    def __init__(self, call: Call) -> None:
+        self.call, self.geometry = call, Geometry.of(call)
+        self.backward = call.kind == "backward"
+        self.contiguous = self.geometry.rows_are_contiguous
+        self.sizes = {name: tensor.dtype.itemsize for name, tensor in call.tensors.items()}
+        self.by_row = {name for name, tensor in call.tensors.items() if self.geometry.varies_by_row(tensor.shape)}
+        self.vector = _ACCESS_BYTES // min(self.sizes[name] for name in _ACTIVATIONS if name in self.sizes)
+        self.aligned = (call.width if self.contiguous else self.geometry.rows) % self.vector == 0
+        self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
+        # Eight warps is the most that leaves each thread 255 registers, which the backward's partial sums need.
+        self.most_threads = 256 if self.backward else 512
+        # Fewer spread each row's shuffles over too little work, and more leave too few warps to hide them.
+        self.usual_elements = (24 if self.backward else 32) // self.word
+
+    def fits(self, plan: Plan) -> bool:
+        """Whether what a thread holds while the sums are exchanged leaves room for addresses and temporaries."""
+        if self.backward:
+            partial_sums = sum(name in self.sizes and name not in self.by_row for name in PARAMETER_GRADIENTS)
+            x_dy_and_g = (self.sizes["x"] + self.sizes["dy"]) / 4 if plan.recompute else 3 * self.word
+            held = x_dy_and_g + (1 + partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
+            budget = 192.0 if plan.recompute else 160.0
+        else:
+            held = self.word + sum(self.sizes[name] for name in ("scale", "bias") if name in self.by_row) / 4
+            budget = 48 if plan.warps == 16 else 160
+        if not (self.aligned and self.contiguous):
+            budget *= 0.7  # Every element has a register of its own, or every thread the statistics of several rows.
+        return held * plan.elements_per_thread <= budget
+
+    def tile(self, row_threads: int, elements: int) -> Plan:
+        """`row_threads` on each row, with as many blocks as the width takes, and rows for about `elements` a thread."""
+        width = self.call.width
+        if self.contiguous:
+            block = min(row_threads * self.vector, _next_power_of_two(width))
+            threads = max(_LEAST_THREADS, row_threads)
+            rows = threads * self.vector // block
+        else:  # Here a thread's 16 bytes run across rows.
+            rows = min(_STRIDED_THREADS * self.vector, _next_power_of_two(self.geometry.rows))
+            block = min(row_threads * max(1, self.vector // rows), _next_power_of_two(width))
+            threads = max(_LEAST_THREADS, block * rows // self.vector)
+        blocks = math.ceil(width / block)
+        while 2 * rows * block * blocks <= elements * threads and (self.contiguous or rows < self.geometry.rows):
+            rows *= 2
+        return Plan(rows, block, blocks, threads // 32)
+
+    def pipelined(self, plan: Plan) -> Plan:
+        """Fills in how the backward's loop runs."""
+        if not self.backward:
+            return plan
+        # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
+        load = plan.elements_per_thread * self.word if self.contiguous and self.aligned else math.inf
+        programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
+        streamed = [t for t in self.call.operands if t.name in _ACTIVATIONS or t.name in self.by_row]
+        tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in streamed)
+        # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
+        wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024
+        buffers = min(1 + math.ceil(wanted / (programs * tile_bytes)), 8)  # One is in use while the others fill.
+        buffers = min(buffers, (self.call.gpu.shared_memory // programs - _SCRATCH_BYTES) // tile_bytes)
+        # Asynchronous copies need aligned addresses, and a single buffer overlaps nothing.
+        stages = buffers + 1 if self.aligned and buffers > 1 else 1
+        plan = dataclasses.replace(plan, stages=stages, programs_per_sm=programs)
+        return dataclasses.replace(plan, recompute=int(self.aligned and not self.fits(plan)))
+
+    def resident(self, elements: int) -> Iterator[Plan]:
+        """The plans that hold whole rows in registers."""
+        for power in range(self.most_threads.bit_length()):
+            plan = self.pipelined(self.tile(1 << power, elements))
+            fills_threads = plan.blocks == 1 or plan.tile_rows * plan.block >= plan.threads * self.vector
+            if plan.threads <= self.most_threads and plan.blocks <= _MOST_BLOCKS and fills_threads and self.fits(plan):
+                yield plan
+
+    def looped(self, threads: int, blocks: int) -> Plan:
+        one_block = self.tile(threads if self.contiguous else threads // _STRIDED_THREADS, 0)
+        return self.pipelined(dataclasses.replace(one_block, blocks=blocks))
+
+    def shortcomings(self, plan: Plan) -> tuple[float, ...]:
+        """The worst first."""
+        lanes_used = plan.lanes_used(self.call.width)
+        splits_lines = self.contiguous and plan.blocks > 1 and plan.block < _CACHE_LINE_THREADS * self.vector
+        unusual = abs(math.log(plan.elements_per_thread / self.usual_elements))
+        # Small programs wait less at barriers, and with one row for each thread no parameter is loaded twice.
+        return max(0, _LEAST_LANES_USED - lanes_used), splits_lines, unusual, plan.warps, -lanes_used, -plan.blocks
+
+    def best(self) -> Plan:
+        if resident := list(self.resident(self.usual_elements)):
+            return min(resident, key=self.shortcomings)
+        # Few large programs keep the forward's rows in L2 for their second reading.
+        return self.looped(128 if self.backward else 512, 2 if self.contiguous else 1)
+
+    def alternatives(self) -> Iterator[Plan]:
+        best = self.best()
+        if self.backward:
+            yield dataclasses.replace(best, stages=min(best.stages, 3), programs_per_sm=best.programs_per_sm + 1)
+            yield dataclasses.replace(best, stages=1, programs_per_sm=2 * best.programs_per_sm)
+            yield dataclasses.replace(best, recompute=1 - best.recompute)
+        for elements in (self.vector, self.usual_elements, 8 * self.vector):
+            yield from sorted(self.resident(elements), key=self.shortcomings)[:4]
+        if best.segment < self.call.width:
+            yield from (self.looped(threads, blocks) for threads in (128, 256, self.most_threads) for blocks in (1, 2))
 
 
 def candidates(call: Call) -> list[Plan]:
-    return [built_in(call)]
+    """The built-in plan, then others worth timing."""
+    planner = _Planner(call)
+    return list(dict.fromkeys([planner.best(), *planner.alternatives()]))
 
 
 def plan_for(call: Call) -> Plan:
-    return built_in(call)
+    return choose_plan("triton", call, candidates(call))

@@ -57,12 +57,11 @@ def load(array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.ten
     An array that all rows share is loaded for each, from cache. Loading it once would give it another layout in
     registers, and cost a trip through shared memory.
     """
+    height: tl.constexpr = 1 if strides.row == 0 and not c.rows_are_contiguous else c.tile_rows
     start = corner(array, strides, row, column, c)
     tile = ()
     for i in tl.static_range(c.blocks):
-        tile += (
-            tl.load(start + _offsets(strides, c.tile_rows, i, c), _inside(row, column, c.tile_rows, i, c), other=0.0),
-        )
+        tile += (tl.load(start + _offsets(strides, height, i, c), _inside(row, column, height, i, c), other=0.0),)
     return tile
 
 
