@@ -25,7 +25,7 @@ def scratch(schedule: Schedule) -> dict[str, Any]:
 def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared: dict[str, Any]) -> None:
     tile, share = Tile(schedule), Share(schedule, program)
     ring = prefetch.Ring(tile, share, refs, shared["prefetch"])
-    sums = running_sums.RunningSums(tile, shared["sums"])
+    sums = running_sums.RunningSums(tile, refs, shared["sums"])
 
     def differentiate_tile(step: jax.Array, held: running_sums.Held) -> running_sums.Held:
         rows = share.rows(step)
@@ -45,13 +45,14 @@ def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared:
             if "dtotal" in at:
                 dx += tile.load(at["dtotal"], chunk)
 
-            for name, value in {"dx": dx, "dresidual": dx, "dscale": dy * xhat, "dbias": dy}.items():
-                if name in schedule.summed:
-                    held = sums.add(held, name, chunk, tile.new_rows(value, rows))
-                elif name in at:
+            values = {"dx": dx, "dresidual": dx, "dscale": dy * xhat, "dbias": dy}
+            if terms := {name: tile.new_rows(values[name], rows) for name in schedule.summed}:
+                held = sums.add(held, chunk, terms, is_last=step == share.tiles - 1)
+            for name, value in values.items():
+                if name in at and name not in terms:
                     tile.store(at[name], chunk, value)
         ring.refill(step)
         return held
 
     ring.start()
-    sums.write(share.loop(differentiate_tile, sums.start()), refs)
+    share.loop(differentiate_tile, sums.start())

@@ -52,9 +52,10 @@ def _row_means(tile: Tile, chunks: Iterable[dict[str, jax.Array]]) -> Means:
             pending = strips.get(name, []) + tile.strips(term)
             # A chain frees registers as it goes, but in 16 bits only a tree is accurate.
             strips[name] = [functools.reduce(jnp.add, pending)] if term.dtype == jnp.float32 else pending
-    # Unlike `jnp.sum`, this does not widen.
-    sums = {name: lax.reduce_sum(_tree_sum(pending), (1,)) for name, pending in strips.items()}
-    return {name: total.astype(jnp.float32) * (1 / tile.schedule.call.width) for name, total in sums.items()}
+    # Stacked, they cross the threads in one round of shuffles and barriers. Unlike `jnp.sum`, this does not widen.
+    sums = lax.reduce_sum(lax.concatenate([_tree_sum(pending) for pending in strips.values()], 0), (1,))
+    means = sums.astype(jnp.float32) * (1 / tile.schedule.call.width)
+    return {name: lax.slice(means, (i * tile.rows,), ((i + 1) * tile.rows,)) for i, name in enumerate(strips)}
 
 
 def _power_of_two_above(value: jax.Array) -> jax.Array:

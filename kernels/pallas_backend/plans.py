@@ -23,7 +23,7 @@ _TILE_VALUES = 32
 _MOST_ROW_VALUES = 128
 _LEAST_LANES_USED = 0.85
 # Of a thread's 255 registers, those that may hold running sums. The rest are for the chunk at hand.
-_SUM_REGISTERS = 192
+_SUM_REGISTERS = 144
 # Two programs fit on an SM whatever registers they take, so none of a persistent grid waits for a second wave.
 _PROGRAMS_PER_SM = 2
 # Twice the 32 KiB that hides an H100's latency, for programs that have just emptied a stage. It leaves L1 room for
@@ -160,9 +160,10 @@ class Schedule:
 
     @cached_property
     def chunks(self) -> tuple[Chunk, ...]:
-        # Each chunk's stores end in a barrier, so take as much at once as the registers allow.
-        held = self.tile_values * (len(self.summed) - len(self.summed_in_shared) if self.summed else 1)
-        size = self.plan.threads_per_row * (32 if held <= 96 else 16 if held <= 160 else 8)
+        # Each chunk's stores end in a barrier, so take as much at once as the registers allow. In the forward, 32 values
+        # each of the scale and the bias would cost a program on each SM.
+        is_roomy = self.call.kind == "backward" and not self.is_short_of_registers
+        size = self.plan.threads_per_row * (32 if is_roomy else 16)
         width = self.call.width
         whole = width - width % self.strip
         chunks = [Chunk(start, min(size, whole - start)) for start in range(0, whole, size)]
@@ -184,6 +185,10 @@ class Schedule:
     @property
     def summed_in_shared(self) -> tuple[str, ...]:
         return self.summed[_SUM_REGISTERS // self.tile_values :]
+
+    @property
+    def is_short_of_registers(self) -> bool:
+        return self.tile_values * len(self.summed) > 64 or self.tile_values > 64
 
     @property
     def folds_rows(self) -> bool:

@@ -1,9 +1,11 @@
 """A program's f32 sums over its tiles: in registers as far as those go, and then in shared memory."""
 
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fusednorm.kernels.pallas_backend.plans import Chunk, Schedule
@@ -24,37 +26,41 @@ def _apart(chunk: Chunk) -> Chunk:
 
 
 class RunningSums:
-    """Pallas puts a barrier on each side of a store, which is what orders the threads' use of the shared ones."""
+    """Pallas puts a barrier on each side of a store, which is what orders the threads' use of shared memory here."""
 
-    def __init__(self, tile: Tile, shared: dict[str, Ref]) -> None:
-        self._tile, self._shared = tile, shared
-        self._parts = [(name, chunk) for name in tile.schedule.summed for chunk in tile.schedule.chunks]
+    def __init__(self, tile: Tile, refs: dict[str, Ref], shared: dict[str, Ref]) -> None:
+        self._tile, self._refs, self._shared = tile, refs, shared
 
     def start(self) -> Held:
-        held = {}
-        for name, chunk in self._parts:
+        held, tile = {}, self._tile
+        for name, chunk in itertools.product(tile.schedule.summed, tile.schedule.chunks):
             if name in self._shared:
-                self._tile.store(self._shared[name], _apart(chunk), self._tile.zeros(chunk))
+                tile.store(self._shared[name], _apart(chunk), tile.zeros(chunk))
             else:
-                held[name, chunk] = self._tile.zeros(chunk)
+                held[name, chunk] = tile.zeros(chunk)
         return held
 
-    def add(self, held: Held, name: str, chunk: Chunk, term: jax.Array) -> Held:
-        total = self._read(held, name, chunk) + term
-        if name not in self._shared:
-            return held | {(name, chunk): total}
-        self._tile.store(self._shared[name], _apart(chunk), total)
-        return held
-
-    def write(self, held: Held, refs: dict[str, Ref]) -> None:
-        """Each sum, as one row."""
-        for name, chunk in self._parts:
-            total = self._read(held, name, chunk)
-            if _FOLD in self._shared:
-                self._tile.store(self._shared[_FOLD], _apart(chunk), total)
-                self._tile.store(refs[name], chunk, self._tile.sum_rows(self._shared[_FOLD], _apart(chunk)))
+    def add(self, held: Held, chunk: Chunk, terms: dict[str, jax.Array], is_last: jax.Array | bool) -> Held:
+        """After the program's last tile, also writes each sum out as one row."""
+        totals = {}
+        for name, term in terms.items():
+            if name in self._shared:
+                totals[name] = self._tile.load(self._shared[name], _apart(chunk)) + term
+                self._tile.store(self._shared[name], _apart(chunk), totals[name])
             else:
-                self._tile.store(refs[name], chunk, total.sum(0))
+                totals[name] = held[name, chunk] + term
 
-    def _read(self, held: Held, name: str, chunk: Chunk) -> jax.Array:
-        return self._tile.load(self._shared[name], _apart(chunk)) if name in self._shared else held[name, chunk]
+        # If nothing used the sums until the loop ended, both LLVM and ptxas would put their additions off until the
+        # end of the tile, and the terms would spill while they waited.
+        @pl.when(is_last)
+        def _() -> None:
+            for name, total in totals.items():
+                self._tile.store(self._refs[name], chunk, self._sum_rows(total, chunk))
+
+        return held | {(name, chunk): total for name, total in totals.items() if name not in self._shared}
+
+    def _sum_rows(self, total: jax.Array, chunk: Chunk) -> jax.Array:
+        if _FOLD not in self._shared:
+            return total.sum(0)
+        self._tile.store(self._shared[_FOLD], _apart(chunk), total)
+        return self._tile.sum_rows(self._shared[_FOLD], _apart(chunk))
