@@ -1,7 +1,7 @@
 """`fuse_norms` for Linen, whose layers exist only while the model runs.
 
 The fused model is of a subclass whose methods run under an interceptor, which replaces the body of each Flax norm.
-This is the only file that leans on Linen's internals: the mark on its wrapped methods, and `Scope.rewound`.
+This is the only file that leans on Linen's internals: the marks on its methods, and `Scope.rewound`.
 """
 
 import contextlib
@@ -20,6 +20,7 @@ from fusednorm.flax_layers.swapping import SwapOptions, log_swapped, logger, war
 
 _FLAX_BODIES = (inspect.unwrap(nn.LayerNorm.__call__), inspect.unwrap(nn.RMSNorm.__call__))
 _FLAX_SIGNATURE = inspect.signature(nn.LayerNorm.__call__)
+_METHOD_MARKS = ("method_handler_wrapped", "compact_name_scope")
 _CONSTRUCTION = ("__post_init__", "setup")
 # Lifted transforms make a new class each time they run, so the caches of classes need a bound.
 _CACHED_CLASSES = 1024
@@ -131,7 +132,7 @@ def _fused_class(original: Any, fusion: _Fusion, *, is_root: bool) -> type:
 
 
 def _is_module_method(member: Any) -> bool:
-    return inspect.isfunction(member) and hasattr(member, "method_handler_wrapped")
+    return inspect.isfunction(member) and any(hasattr(member, mark) for mark in _METHOD_MARKS)
 
 
 def _root_class(original: type, options: SwapOptions) -> type:

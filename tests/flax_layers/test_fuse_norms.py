@@ -109,6 +109,16 @@ def test_linen_from_any_method(way):
     assert count_norms(lambda v: run(CODER, v), variables) == unfused(count)
 
 
+def test_linen_method_with_its_own_name_scope():
+    class Model(nn.Module):
+        @nn.compact_name_scope
+        def encode(self, x):
+            return Block()(x)
+
+    variables = abstract_variables(Model(), method="encode")
+    assert count_norms(lambda v: fuse_norms(Model()).bind(v).encode(X), variables) == fused(2)
+
+
 def test_linen_model_that_is_already_bound():
     def both(variables):
         bound = CODER.bind(variables)
