@@ -171,7 +171,6 @@ def test_fully_masked_row_gives_the_bias_and_finite_gradients(api, norm):
     assert not dx[1].any()
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize(
     ("api", "norm", "groups", "masked"),
     [

@@ -74,7 +74,6 @@ class Coder(nn.Module):
 CODER = Coder(nn.Sequential([Block()]))
 
 
-@pytest.mark.versions
 def test_linen_keeps_parameters_values_and_gradients():
     model = fuse_norms(CODER)
     variables = CODER.init(KEY, X)
