@@ -1,6 +1,7 @@
 """The private parts of JAX that lowering needs. Those for sharding are in `partitioner_compat`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,23 +17,21 @@ def is_export(ctx: mlir.LoweringRuleContext) -> bool:
     return ctx.module_context.lowering_parameters.for_export
 
 
-def device_count(ctx: mlir.LoweringRuleContext) -> int:
-    context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
-        return context.mesh.size
-    return getattr(context, "num_devices", 1)
+def device_teams(ctx: mlir.LoweringRuleContext) -> np.ndarray:
+    """Device numbers, with a row for each set that the partitioner splits the operands over.
 
-
-def is_one_shard(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the operands are one device's, with nothing left for the partitioner to split."""
+    That is one row of all devices, or under `shard_map` a row for each index along the manual axes.
+    """
     context = ctx.module_context.axis_context
-    if isinstance(context, sharding_impls.SPMDAxisContext):
-        return all(name in context.manual_axes or size == 1 for name, size in context.mesh.shape.items())
-    return device_count(ctx) == 1
+    if not isinstance(context, sharding_impls.SPMDAxisContext):
+        return np.arange(getattr(context, "num_devices", 1))[None]
+    devices = np.arange(context.mesh.size).reshape(context.mesh.axis_sizes)
+    manual = [axis for axis, name in enumerate(context.mesh.axis_names) if name in context.manual_axes]
+    return np.moveaxis(devices, manual, range(len(manual))).reshape(math.prod(devices.shape[a] for a in manual), -1)
 
 
 @contextlib.contextmanager
-def _untyped(avals: Sequence[Any]) -> Iterator[None]:
+def untyped(avals: Sequence[Any]) -> Iterator[None]:
     """Traces with no mesh. Lowering can come after the user's `enable_x64` block has ended, so f64 turns it on again."""
     wide = any(aval.dtype == np.float64 for aval in avals)
     no_mesh = jax.sharding.AbstractMesh((), ())
@@ -46,7 +45,7 @@ def with_result_shardings(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) 
 
 def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
     """Lowers `function` on bare shapes and dtypes, so that back ends need know nothing of meshes."""
-    with _untyped([*ctx.avals_in, *ctx.avals_out]):
+    with untyped([*ctx.avals_in, *ctx.avals_out]):
         bare = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
         results = mlir.lower_fun(function)(bare, *values)
     ctx.set_tokens_out(bare.tokens_out)

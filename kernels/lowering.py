@@ -17,7 +17,7 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: b
         backends.logger.info("%s: xla, because %s", call, reason)
     elif reason := _no_kernel_here(ctx, call, gpu, on_cuda):
         backends.settle_for_reference(op.spec, call, reason)
-    elif jax_compat.is_one_shard(ctx):
+    elif jax_compat.device_teams(ctx).shape[1] == 1:
         return backends.lower(ctx, values, op, call)
     else:
         return partitioning.lower(ctx, values, op, call)

@@ -4,7 +4,6 @@ The public half needs the devices inside a lowering rule, which has none. It als
 the user's whole program would miss the persistent compilation cache.
 """
 
-import dataclasses
 import types
 import uuid
 from collections.abc import Callable, Sequence
@@ -19,53 +18,17 @@ from jax._src.lib.mlir import ir
 from jax._src.lib.mlir.dialects import hlo
 
 from fusednorm.kernels import jax_compat
+from fusednorm.kernels.tiling import Tiling
 
 SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
-_Subgroup = xla_client.OpSharding.Type
 _MOST_CALLBACKS = 2  # An interpreted backward of looped rows has two launches.
 _partitioners: dict[str, "_Partitioner"] = {}  # JAX holds them weakly, and programs with one key share one.
 
 
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """Device numbers, laid out as the array's axes, then copies, then the axes that `shard_map` has made manual."""
-
-    devices: np.ndarray
-
-    @classmethod
-    def decode(cls, sharding: Any, rank: int, count: int) -> "Tiling":
-        if not sharding.is_tiled():
-            return cls(np.arange(count).reshape((1,) * rank + (count, 1)))
-        devices = np.reshape(sharding.tile_assignment_devices(), sharding.tile_assignment_dimensions())
-        kinds = list(sharding.subgroup_types()) or [_Subgroup.REPLICATED] * (devices.ndim - rank)
-        for kind in (_Subgroup.REPLICATED, _Subgroup.MANUAL):
-            if kind not in kinds:
-                devices, kinds = devices[..., None], [*kinds, kind]
-        return cls(devices if kinds[0] == _Subgroup.REPLICATED else devices.swapaxes(-1, -2))
-
-    def encode(self) -> Any:
-        if self.devices.shape[-1] > 1:
-            devices, kinds = self.devices.swapaxes(-1, -2), [_Subgroup.MANUAL, _Subgroup.REPLICATED]
-        else:
-            devices, kinds = self.devices[..., 0], [_Subgroup.REPLICATED]
-        return xla_client.HloSharding.subgroup_with_device_ordering(np.ascontiguousarray(devices, np.int64), kinds)
-
-    @property
-    def tiles(self) -> tuple[int, ...]:
-        return self.devices.shape[:-2]
-
-    def coarsen(self, tiles: Sequence[int]) -> "Tiling":
-        """With fewer tiles on each axis. The devices that this frees hold copies."""
-        rank = len(tiles)
-        pairs = [size for new, old in zip(tiles, self.tiles, strict=True) for size in (new, old // new)]
-        split = self.devices.reshape(*pairs, *self.devices.shape[-2:])
-        order = [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2), 2 * rank, 2 * rank + 1]
-        return Tiling(split.transpose(order).reshape(*tiles, -1, self.devices.shape[-1]))
-
-    def groups(self, axes: Sequence[int]) -> list[list[int]] | None:
-        """The sets of devices that differ only along `axes`, or None if those are not split."""
-        size = int(np.prod([self.tiles[axis] for axis in axes]))
-        return None if size == 1 else np.moveaxis(self.devices, axes, range(-len(axes), 0)).reshape(-1, size).tolist()
+def _decode(sharding: Any, rank: int, count: int) -> Tiling:
+    if not sharding.is_tiled():
+        return Tiling(np.arange(count).reshape((1,) * rank + (count,)))
+    return Tiling(np.reshape(sharding.tile_assignment_devices(), [*sharding.tile_assignment_dimensions()[:rank], -1]))
 
 
 # From the tilings proposed for the operands and then the results: the per-shard function, and the tilings it needs.
@@ -93,7 +56,8 @@ class _Sharding(jax.sharding.Sharding):
         self._tiling = tiling
 
     def _to_xla_hlo_sharding(self, num_dimensions: int) -> Any:
-        return self._tiling.encode()
+        devices = np.ascontiguousarray(self._tiling.devices, np.int64)
+        return xla_client.HloSharding.subgroup_with_device_ordering(devices, [xla_client.OpSharding.Type.REPLICATED])
 
 
 class _Partitioner:
@@ -105,14 +69,16 @@ class _Partitioner:
     def __init__(self, ctx: mlir.LoweringRuleContext, partition: Partition) -> None:
         self._partition = partition
         self._result_count = len(ctx.avals_out)
-        self.mesh = jax.sharding.AbstractMesh((jax_compat.device_count(ctx),), (SHARDS,))
+        teams = jax_compat.device_teams(ctx)
+        self._team_size = teams.shape[1]
+        self.mesh = jax.sharding.AbstractMesh((teams.size,), (SHARDS,))
         self.in_tree = jax.tree.structure([0] * len(ctx.avals_in))
         self.out_tree = jax.tree.structure([0] * self._result_count)
         context = ctx.module_context
         self.module_context = types.SimpleNamespace(platforms=context.platforms, backend=context.backend)
 
     def unflatten_arg_shape(self, shape: Any, sharding: Any) -> Tiling:
-        return Tiling.decode(sharding, len(shape.dimensions()), self.mesh.size)
+        return _decode(sharding, len(shape.dimensions()), self._team_size)
 
     def unflatten_arg_shapes(self, shapes: Sequence[Any], shardings: Sequence[Any]) -> list[Tiling]:
         return list(map(self.unflatten_arg_shape, shapes, shardings))

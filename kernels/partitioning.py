@@ -1,7 +1,6 @@
 """Splits a call over devices: rows stay where they are, and only sums over split axes are communicated."""
 
 import dataclasses
-import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -12,14 +11,16 @@ from jax import lax
 from jax.interpreters import mlir
 
 from fusednorm.kernels import backends, jax_compat, reference, staging, tuning
-from fusednorm.kernels.partitioner_compat import SHARDS, CallbackSlots, Tiling, emit_partitioned
-from fusednorm.kernels.spec import Call, Operation, Tensor
+from fusednorm.kernels.partitioner_compat import SHARDS, CallbackSlots, emit_partitioned
+from fusednorm.kernels.spec import Call, Operation, Result, Tensor
+from fusednorm.kernels.tiling import Tiling
 
 
 def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
     slots = CallbackSlots(ctx) if op.spec.interpret else None
-    key = None if slots else _cache_key(op, call, ctx)
-    return emit_partitioned(ctx, values, functools.partial(_partition, op, call, slots), _sharding_rule(call), key)
+    split = _Split(op, call, jax_compat.device_teams(ctx).tolist(), slots)
+    key = None if slots else split.cache_key(ctx.module_context.platforms)
+    return emit_partitioned(ctx, values, split.partition, _sharding_rule(call), key)
 
 
 def _sharding_rule(call: Call) -> str:
@@ -35,49 +36,64 @@ def _sharding_rule(call: Call) -> str:
     return " -> ".join(", ".join(map(factors, tensors)) for tensors in (call.operands, call.results))
 
 
-def _partition(
-    op: Operation, call: Call, slots: CallbackSlots | None, proposed: Sequence[Tiling]
-) -> tuple[Callable[..., list[jax.Array]], list[Tiling]]:
-    tensors = call.operands + call.results
-    leader = next((tiling for t, tiling in zip(tensors, proposed, strict=True) if t.shape == call.shape), proposed[0])
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    op: Operation
+    call: Call
+    teams: list[list[int]]
+    slots: CallbackSlots | None
 
-    def tiling_of(shape: Sequence[int], tiling: Tiling) -> Tiling:
-        # An uneven split pads the last shard, and the padding would enter the sums.
-        return tiling.coarsen([math.gcd(size, tiles) for size, tiles in zip(shape, tiling.tiles, strict=True)])
+    def cache_key(self, platforms: Sequence[str]) -> str:
+        """The shards' code is not in the program that JAX hashes, so this stands for it."""
+        faults = [backends.load(name).missing(self.call) for name in backends.BACKENDS]
+        parts = (self, list(platforms), faults, tuning.fingerprint(self.call.gpu), tuning.code_version())
+        return "fusednorm-" + hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    whole = tiling_of(call.shape, leader)
-    function = functools.partial(_run_shard, op, call, slots, whole)
-    return function, [tiling_of(tensor.shape, whole) for tensor in tensors]
+    def partition(self, proposed: Sequence[Tiling]) -> tuple[Callable[..., list[jax.Array]], list[Tiling]]:
+        tensors, shape = self.call.operands + self.call.results, self.call.shape
+        leader = next((tiling for t, tiling in zip(tensors, proposed, strict=True) if t.shape == shape), proposed[0])
+        tiling = leader.evenly_for(shape)  # An uneven split pads the last shard, and the padding would enter the sums.
+        if len(self.teams) > 1:
+            tiling = self._summable_by_teams(tiling)
 
+        def function(*operands: jax.Array) -> list[jax.Array]:
+            with jax_compat.untyped(tensors):  # XLA calls back under the user's mesh.
+                return self._run_shard(tiling, operands)
 
-def _run_shard(
-    op: Operation, call: Call, slots: CallbackSlots | None, whole: Tiling, *operands: jax.Array
-) -> list[jax.Array]:
-    sharers = [whole.groups(result.summed) for result in op.results]
-    # A gradient stays wide until its last sum.
-    results = [r._replace(dtype=op.spec.compute_dtype) if g else r for r, g in zip(op.results, sharers, strict=True)]
-    local_op = dataclasses.replace(op, results=tuple(results))
-    local = local_op.call(operands, call.gpu)
+        return function, [tiling.evenly_for(tensor.shape) for tensor in tensors]
 
-    def lower_shard(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> Sequence[Any]:
-        if slots:
-            slots.fill_from(ctx)
-        return backends.lower(ctx, values, local_op, local)
+    def _summable_by_teams(self, tiling: Tiling) -> Tiling:
+        """In a partly manual `shard_map`, XLA renumbers each team's devices, so a sum can only span a whole team."""
+        tiling = tiling.whole_along(self.op.spec.axes)
+        for result in self.op.results:
+            if tiling.shards_along(result.summed) < math.prod(tiling.tiles):
+                tiling = tiling.whole_along(result.summed)
+        return tiling
 
-    if row_sharers := whole.groups(op.spec.axes):
-        backends.settle_for_reference(op.spec, call, "the normalized axis is split over devices")
-        values = reference.evaluate(local_op, *operands, row=reference.Row(None, SHARDS, row_sharers))
-    else:
-        values = staging.stage(lower_shard, operands, local.results)
-    return [
-        lax.psum(value, SHARDS, axis_index_groups=groups).astype(result.dtype) if groups else value
-        for value, result, groups in zip(values, op.results, sharers, strict=True)
-    ]
+    def _run_shard(self, tiling: Tiling, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        spec = self.op.spec
+        partial = [result for result in self.op.results if tiling.shards_along(result.summed) > 1]
+        # A gradient stays wide until its last sum.
+        results = tuple(r._replace(dtype=spec.compute_dtype) if r in partial else r for r in self.op.results)
+        op = dataclasses.replace(self.op, results=results)
+        call = op.call(operands, self.call.gpu)
 
+        def lower_shard(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> Sequence[Any]:
+            if self.slots:
+                self.slots.fill_from(ctx)
+            return backends.lower(ctx, values, op, call)
 
-def _cache_key(op: Operation, call: Call, ctx: mlir.LoweringRuleContext) -> str:
-    """The shards' code is not in the program that JAX hashes, so this stands for it."""
-    devices = (jax_compat.device_count(ctx), tuple(ctx.module_context.platforms))
-    usable = [backends.load(name).missing(call) for name in backends.BACKENDS]
-    parts = (op, call, devices, usable, tuning.fingerprint(call.gpu), tuning.code_version())
-    return "fusednorm-" + hashlib.sha256(repr(parts).encode()).hexdigest()
+        if tiling.shards_along(spec.axes) > 1:
+            backends.settle_for_reference(spec, self.call, "the normalized axis is split over devices")
+            values = reference.evaluate(op, *operands, row=reference.Row(None, SHARDS, tiling.groups(spec.axes)))
+        else:
+            values = staging.stage(lower_shard, operands, call.results)
+        pairs = zip(values, self.op.results, strict=True)
+        return [self._sum_shards(tiling, value, result) if result in partial else value for value, result in pairs]
+
+    def _sum_shards(self, tiling: Tiling, value: jax.Array, result: Result) -> jax.Array:
+        if len(self.teams) > 1:
+            value = lax.psum(value, SHARDS, axis_index_groups=self.teams) / tiling.copies
+        else:
+            value = lax.psum(value, SHARDS, axis_index_groups=tiling.groups(result.summed))
+        return value.astype(result.dtype)

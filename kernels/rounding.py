@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusednorm.kernels.array_types import unsplit
+
 # A sum of this many squares below 1 can't overflow f16.
 _NATIVE_BLOCK = 4096
 
@@ -36,18 +38,22 @@ def _(primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array
 def native_sums(values: jax.Array, axes: tuple[int, ...], dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """The sums of `values` and of their squares over `axes`, accumulated in `dtype` as a tree."""
     kept = tuple(size for axis, size in enumerate(values.shape) if axis not in axes)
+    values = unsplit(values, axes)  # The tree crosses every shard.
     rows = lax.collapse(jnp.moveaxis(values, axes, range(len(kept), values.ndim)), len(kept))
     unit = jnp.ones((*kept, 1), rows.dtype)
     if dtype == jnp.float16:  # Its squares overflow from 256, so work in units of a power of two above the largest.
         _, exponent = jnp.frexp(jnp.max(jnp.abs(rows), -1, keepdims=True, initial=0))
         unit = jnp.ldexp(unit, jnp.maximum(exponent, -24))
     rows = round_to(rows / unit, dtype)
+    width = rows.shape[-1]
+    block = _NATIVE_BLOCK
+    if not jax.export.is_symbolic_dim(width):
+        block = min(block, 1 << (width - 1).bit_length())
+    blocks = (width + block - 1) // block
+    rows = jnp.pad(rows, [(0, 0)] * len(kept) + [(0, blocks * block - width)]).reshape(*kept, blocks, block)
     terms = jnp.stack([rows, round_to(rows * rows, dtype)])
-    for _ in range(_NATIVE_BLOCK.bit_length() - 1):
-        if terms.shape[-1] == 1:
-            break
-        terms = jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, terms.shape[-1] % 2)])
-        terms = round_to(terms.reshape(*terms.shape[:-1], terms.shape[-1] // 2, 2).sum(-1), dtype)
-    first, second = terms.sum(-1)
+    while half := terms.shape[-1] // 2:
+        terms = round_to(terms[..., :half] + terms[..., half:], dtype)
+    first, second = terms.sum((-2, -1))
     unit = unit[..., 0]
     return jnp.expand_dims(first * unit, axes), jnp.expand_dims(second * unit * unit, axes)

@@ -1,0 +1,38 @@
+"""The back ends that can run here, as keyword arguments that force them."""
+
+import jax
+import pytest
+
+from fusednorm.bench import shapes
+from fusednorm.kernels import backends, device
+
+HAS_GPU = jax.default_backend() == "gpu"
+HAS_PALLAS = jax.__version_info__ >= (0, 11)
+
+REFERENCE = {"implementation": "xla"}
+TRITON = {"implementation": "triton", "interpret": True}
+PALLAS = {"implementation": "pallas", "interpret": True}
+
+KERNELS = {"triton-interpreted": TRITON}
+if HAS_PALLAS:
+    KERNELS["pallas-interpreted"] = PALLAS
+if HAS_GPU:
+    KERNELS["triton-gpu"] = {"implementation": "triton"}
+if HAS_GPU and HAS_PALLAS:
+    KERNELS["pallas-gpu"] = {"implementation": "pallas"}
+EVERY = {"reference": REFERENCE} | KERNELS
+GENERAL = {name: backend for name, backend in EVERY.items() if backend["implementation"] != "pallas"}
+
+
+def over(named):
+    return pytest.mark.parametrize("backend", named.values(), ids=named)
+
+
+def accepts(backend, case):
+    """Only Pallas may refuse a case, and its own tests pin which."""
+    if backend["implementation"] != "pallas":
+        return True
+    gpu = device.INTERPRETED if backend.get("interpret") else device.target_gpu()
+    pallas = backends.load("pallas")
+    calls = map(backends.at_full_width, shapes.calls(case, gpu).values())
+    return not any(pallas.missing(call) or pallas.refusal(call) for call in calls)
