@@ -16,8 +16,6 @@ from fusednorm.kernels.compiled import CompiledKernel
 from fusednorm.kernels.pallas_backend.launch import Launch
 from fusednorm.kernels.pallas_backend.plans import THREADS, Schedule
 
-_SHARED_ALIGNMENT = 1024  # The barriers, and a byte of static shared memory, each round up to this.
-
 
 @contextlib.contextmanager
 def _dumping() -> Iterator[pathlib.Path]:
@@ -33,19 +31,27 @@ def _dumping() -> Iterator[pathlib.Path]:
 
 
 def reports(schedule: Schedule) -> dict[str, str]:
-    """By suffix: "ptx", "ptxas", "sass_ctrl" and "txt", which lists the resources."""
+    """The "ptx", the output of "ptxas", the disassembly as "sass_ctrl", and the "host" code that launches it."""
     launch = Launch(schedule)
     launch.name += f"_{uuid.uuid4().hex}"  # A kernel found in a cache reports nothing.
     operands = [jax.ShapeDtypeStruct(buffer.type.shape, buffer.type.dtype) for buffer in launch.operands]
     with _dumping() as folder:
         offline.compile_for(launch.kernel(), *operands, gpu=schedule.call.gpu)
-        return {file.suffix[1:]: file.read_text() for file in folder.glob(f"{launch.name}*") if file.suffix != ".log"}
+        found = {file.suffix[1:]: file.read_text() for file in folder.glob(f"{launch.name}*")}
+    passes = found.pop("log", "")
+    end = passes.find("\n", passes.rfind("gpu.launch_func"))
+    return found | {"host": passes[passes.rfind("func.func", 0, end) : end]}
 
 
 def _number(pattern: str, text: str) -> int:
     if match := re.search(pattern, text):
         return int(match[1])
     raise RuntimeError(f"Mosaic GPU's report should match {pattern!r}, but is {text!r}. Try an older JAX.")
+
+
+def _shared_bytes(host: str) -> int:
+    size = re.search(r"dynamic_shared_memory_size (%\w+)", host)
+    return _number(rf"{size[1]} = llvm.mlir.constant\((\d+)", host) if size else 0
 
 
 def _bytes_in_flight(schedule: Schedule) -> int:
@@ -67,13 +73,12 @@ def compiled_kernel(schedule: Schedule) -> CompiledKernel:
             f"XLA compiles for one architecture in a process, and this one is at sm_{compiled_for}, not the "
             f"{gpu.name}'s sm_{gpu.compute_capability}. Use a process for each."
         )
-    shared = _number(r"smem_scratch_bytes=(\d+)", found["txt"])
     return CompiledKernel(
         name=Launch(schedule).name,
         sass=found["sass_ctrl"],
         registers=_number(r"Used (\d+) registers", found["ptxas"]),
         spilled_bytes=_number(r"(\d+) bytes stack frame", found["ptxas"]),
-        shared_bytes=shared + 2 * _SHARED_ALIGNMENT if shared else 0,
+        shared_bytes=_shared_bytes(found["host"]),
         threads=THREADS,
         programs=schedule.programs,
         bytes_in_flight=_bytes_in_flight(schedule),

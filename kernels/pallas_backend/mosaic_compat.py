@@ -63,7 +63,7 @@ def compile_interpreted(
         return mlir.lower_fun(kernel)(ctx.replace(tokens_in=tokens), *values)
 
     device = _private_cpu()
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     program = jax.jit(lambda *arrays: staging.stage(lower_without_effects, arrays, results))
     traced = program.trace(*(jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=sharding) for t in operands))
     rules = mlir.LoweringParameters(override_lowering_rules=((callback.io_callback_p, _lower_numpy_callback),))

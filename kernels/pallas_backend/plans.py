@@ -6,12 +6,11 @@ masked accesses, so nothing overhangs an array: the last tile and the last chunk
 
 import dataclasses
 import math
-import warnings
 from functools import cached_property
 from typing import NamedTuple
 
-from fusednorm.kernels import tuning
 from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.plan_choice import choose_plan
 from fusednorm.kernels.spec import Call, Tensor
 
 THREADS = 128
@@ -21,14 +20,21 @@ _THREADS_PER_ROW = (8, 16, 32, 64, 128)
 _TILE_VALUES = 32
 # Past this the forward spills.
 _MOST_ROW_VALUES = 128
+# Below this, fewer threads to a row are worth their extra registers.
 _LEAST_LANES_USED = 0.85
-# Of a thread's 255 registers, those that may hold running sums. The rest are for the chunk at hand.
+# A row's values that a thread works on at once. With 32 each of the scale and the bias, the forward at width 768 took
+# 84 registers instead of 72, which left only 30 KiB in flight on an SM.
+_CHUNK_VALUES = 16
+# Each chunk's stores end in a barrier, so a backward whose running sums take no more than this doubles its chunks.
+_ROOMY_REGISTERS = 64
+# Of a thread's 255 registers, those that may hold running sums. The rest of the backward takes about 100.
 _SUM_REGISTERS = 144
 # Two programs fit on an SM whatever registers they take, so none of a persistent grid waits for a second wave.
 _PROGRAMS_PER_SM = 2
 # Twice the 32 KiB that hides an H100's latency, for programs that have just emptied a stage. It leaves L1 room for
 # the scale.
 _STAGED_KIB = 96
+# Reached only by tiles of a few rows, where there is little to gain.
 _MOST_STAGES = 8
 # Partial sums are written and read back. This share of the backward's bytes is 3.6% of a training step's.
 _PARTIAL_SUM_SHARE = 0.06
@@ -86,7 +92,7 @@ def candidates(call: Call) -> list[Plan]:
     """The built-in plan, then those that differ from it in one choice."""
     threads, *other_threads = _thread_choices(call)
     built_in = Plan(threads, _TILE_VALUES)
-    changes = [{"threads_per_row": other} for other in other_threads[:2]]
+    changes = [{"threads_per_row": other} for other in other_threads if _row_values(call, other) <= 64][:2]
     changes += [{"tile_values": n} for n in (16, 64) if 2 * _row_values(call, threads) <= max(n, _TILE_VALUES)]
     if call.kind == "backward":
         has_copy_engine = call.gpu.compute_capability >= 90
@@ -97,18 +103,7 @@ def candidates(call: Call) -> list[Plan]:
 
 
 def schedule(call: Call) -> "Schedule":
-    """With the tuned plan if there is a sound one, and else the built-in one."""
-    known = candidates(call)
-    tuned = tuning.tuned_plan("pallas", call)
-    plan = next((plan for plan in known if dataclasses.asdict(plan) == tuned), None)
-    if plan is None and tuned is not None:
-        warnings.warn(
-            f"fusednorm is ignoring the tuned Pallas plan {dict(tuned)} for {call}, as it is not one that the tuner "
-            "could have chosen. Run `fusednorm-bench tune` again.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    return Schedule(call, plan or known[0])
+    return Schedule(call, choose_plan("pallas", call, candidates(call)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,10 +155,8 @@ class Schedule:
 
     @cached_property
     def chunks(self) -> tuple[Chunk, ...]:
-        # Each chunk's stores end in a barrier, so take as much at once as the registers allow. In the forward, 32 values
-        # each of the scale and the bias would cost a program on each SM.
-        is_roomy = self.call.kind == "backward" and not self.is_short_of_registers
-        size = self.plan.threads_per_row * (32 if is_roomy else 16)
+        is_roomy = self.call.kind == "backward" and self.tile_values * max(1, len(self.summed)) <= _ROOMY_REGISTERS
+        size = self.plan.threads_per_row * _CHUNK_VALUES * (2 if is_roomy else 1)
         width = self.call.width
         whole = width - width % self.strip
         chunks = [Chunk(start, min(size, whole - start)) for start in range(0, whole, size)]
@@ -185,10 +178,6 @@ class Schedule:
     @property
     def summed_in_shared(self) -> tuple[str, ...]:
         return self.summed[_SUM_REGISTERS // self.tile_values :]
-
-    @property
-    def is_short_of_registers(self) -> bool:
-        return self.tile_values * len(self.summed) > 64 or self.tile_values > 64
 
     @property
     def folds_rows(self) -> bool:
