@@ -13,9 +13,7 @@ from fusednorm.bench.results import Results, UsageError
 from fusednorm.bench.selection import Selection
 from fusednorm.kernels import tuning
 
-# With room for the overrun of the last job, under 5 minutes on a GPU and 2 without.
-_GPU_SECONDS, _CPU_SECONDS = 240, 100
-_CHECK_SHARE = 1 / 3
+_GPU_CHECK_SHARE, _CPU_CHECK_SHARE = 1 / 4, 1 / 2
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 
 
@@ -50,8 +48,8 @@ def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out
         case "time":
             timing.run(chosen, here, out, Budget(options.budget or math.inf))
             return timing.passed(out.results.rows)
-    budget = Budget(options.budget or (_GPU_SECONDS if here.gpu else _CPU_SECONDS))
-    check.run(chosen, here, out, budget.share(_CHECK_SHARE))
+    budget = Budget(options.budget or (flags.GPU_SECONDS if here.gpu else flags.CPU_SECONDS))
+    check.run(chosen, here, out, budget.share(_GPU_CHECK_SHARE if here.gpu else _CPU_CHECK_SHARE))
     timing.run(chosen, here, out, budget)
     return check.passed(out.results.of_kind("check"), chosen) and timing.passed(out.results.rows)
 

@@ -53,16 +53,15 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
     is compiled apart would read several f32 copies of x.
     """
 
-    def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
+    def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
         options: dict[str, Any] = dict(epsilon=case.epsilon, dtype=x.dtype, reduction_axes=case.axes)
         layer = nn.LayerNorm if case.center else nn.RMSNorm
         scale = scale + case.scale_offset if case.scale_offset else scale
         if not has_vector_parameters(case):
-            return (nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x) * scale + bias).astype(
-                x.dtype
-            )  # type: ignore
+            standardized: Any = nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x)
+            return (standardized * scale + bias).astype(x.dtype)
         parameters = {"scale": scale.ravel()} | ({} if bias is None else {"bias": bias.ravel()})
-        return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)  # type: ignore
+        return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)
 
     def is_sum(primitive: Any, *_: Any, **__: Any) -> bool:
         return primitive.name == "reduce_sum"
@@ -85,7 +84,7 @@ def tokamax_forward(case: Case) -> Forward:
 
 def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Callable[[], Runner]:
     """The backward alone, on what the forward saved for it."""
-    structure = []
+    structure: list[Any] = []  # The saved tree's definition and its leaves' types, once `save` is traced.
 
     def save(operands: Arrays) -> list[jax.Array]:
         saved, tree = jax.tree.flatten(jax.vjp(forward, operands)[1])

@@ -13,6 +13,8 @@ from fusednorm.bench.selection import Selection
 from fusednorm.kernels import backends
 
 PROGRAM = "fusednorm-bench"
+# With room for the overrun of the last job, a run takes under 5 minutes on a GPU and 2 without.
+GPU_SECONDS, CPU_SECONDS = 220, 90
 TUNE_SECONDS = 300
 _DTYPE_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 _DTYPE_NAMES |= {f"fp{short[1:]}": name for short, name in _DTYPE_NAMES.items() if short[0] == "f"}
@@ -70,7 +72,7 @@ def _add_run(parser: argparse.ArgumentParser, budget: str | None, default: Any =
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog=PROGRAM, description="Checks and times fusednorm here. With no command: check, then time.")
-    _add_run(parser, "240 on a GPU, and 100 without", default=None)
+    _add_run(parser, f"{GPU_SECONDS} on a GPU, and {CPU_SECONDS} without", default=None)
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, text: str, models: Sequence[str], names: Sequence[str], budget: str | None) -> Any:

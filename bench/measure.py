@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Executor, Future
@@ -86,11 +87,9 @@ def race(runners: Mapping[Key, Runner], call_bytes: int, machine: Machine, secon
     outcomes: dict[Key, Row] = {}
     budget = Budget(seconds)
     for round_index in range(_MOST_ROUNDS):
-        order = list(samples)
-        if not order or (round_index >= _FEWEST_ROUNDS and budget.spent):
+        if round_index >= _FEWEST_ROUNDS and budget.spent:
             break
-        first = round_index % len(order)
-        for key in order[first:] + order[:first]:
+        for key in random.Random(round_index).sample(list(samples), len(samples)):  # None always follows another.
             try:
                 samples[key].append(_sample(runners[key], call_bytes, machine))
             except Exception as error:

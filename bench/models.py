@@ -56,6 +56,11 @@ class Config:
     def dtypes(self) -> dict[str, Any]:
         return {"dtype": jnp.dtype(self.dtype), "param_dtype": jnp.dtype(self.param_dtype)}
 
+    @property
+    def linear_options(self) -> dict[str, Any]:
+        """Models with LayerNorm, such as GPT, have biases, and those with RMSNorm, such as Llama, have none."""
+        return self.dtypes | {"use_bias": self.norm == "layer_norm"}
+
     def norm_class(self, variant: str, backend: dict[str, Any]) -> Callable[..., Any]:
         theirs, ours = _NORMS[self.api, self.norm]
         return functools.partial(theirs if variant == "flax" else functools.partial(ours, **backend), **self.dtypes)
@@ -90,8 +95,8 @@ def _linen_model(config: Config, body: Callable[[jax.Array], jax.Array]) -> Mode
 
 def _linen_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
     def body(x: jax.Array) -> jax.Array:
-        attention = nn.MultiHeadDotProductAttention(config.heads, **config.dtypes)
-        up, down = (nn.Dense(factor * config.width, **config.dtypes) for factor in (4, 1))
+        attention = nn.MultiHeadDotProductAttention(config.heads, **config.linear_options)
+        up, down = (nn.Dense(factor * config.width, **config.linear_options) for factor in (4, 1))
         return _pre_norm(x, variant, (norm(), norm()), attention, up, down)
 
     return _linen_model(config, body)
@@ -100,8 +105,9 @@ def _linen_block(config: Config, variant: str, norm: Callable[..., Any]) -> Mode
 def _nnx_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
     class Block(nnx.Module):
         def __init__(self) -> None:
-            width, options = config.width, dict(config.dtypes, rngs=nnx.Rngs(0))
-            self.first, self.second = norm(width, rngs=options["rngs"]), norm(width, rngs=options["rngs"])
+            width, rngs = config.width, nnx.Rngs(0)
+            options = config.linear_options | {"rngs": rngs}
+            self.first, self.second = norm(width, rngs=rngs), norm(width, rngs=rngs)
             self.attention = nnx.MultiHeadAttention(config.heads, width, decode=False, keep_rngs=False, **options)
             self.up, self.down = nnx.Linear(width, 4 * width, **options), nnx.Linear(4 * width, width, **options)
 

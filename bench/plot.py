@@ -1,6 +1,7 @@
 """`plot`: draws saved timings as bandwidth against width, under the copy roof."""
 
 import collections
+import math
 import pathlib
 from typing import Any, NamedTuple
 
@@ -42,6 +43,8 @@ def _points(document: dict[str, Any], chosen: Selection) -> list[Point]:
         if all(not wanted or own in wanted for own, wanted in filters):
             labels = (f"{row['operation']}, {row['dtype']}", row["phase"], row["implementation"], row["mode"])
             points.append(Point(*labels, int(row["width"]), int(row["rows"]), float(row["gb_per_s"])))
+            if not all(0 < figure < math.inf for figure in points[-1][-3:]):
+                raise ValueError(f"width, rows and gb_per_s must be positive, but are {points[-1][-3:]}")
     return points
 
 
@@ -85,9 +88,9 @@ def figure(file: pathlib.Path, chosen: Selection) -> Any:
 
     points = _worth_drawing(points, chosen)
     panels = list(dict.fromkeys(point.panel for point in points))
-    drawing = Figure(figsize=(11, 1 + 2.6 * len(panels)), layout="constrained")
+    drawing: Any = Figure(figsize=(11, 1 + 2.6 * len(panels)), layout="constrained")
     grid = drawing.subplots(len(panels), len(PHASES), sharey=True, squeeze=False)
-    legend = {}
+    legend: dict[str, Any] = {}
     for panel, line in zip(panels, grid, strict=True):
         for phase, axes in zip(PHASES, line, strict=True):
             _draw(axes, [point for point in points if (point.panel, point.phase) == (panel, phase)])

@@ -69,8 +69,10 @@ class Results:
     def _write(self, complete: bool) -> None:
         if self._file is None:
             return
+        head = json.dumps(self._header | {"complete": complete}, indent=1).removesuffix("\n}")
+        lines = ",\n".join(f"  {json.dumps(row, allow_nan=False)}" for row in self.rows)  # A row to a line, for grep.
         try:
-            atomic_file.write_json(self._file, self._header | {"complete": complete, "rows": self.rows})
+            atomic_file.write(self._file, f'{head},\n "rows": [\n{lines}\n ]\n}}\n')
         except OSError as error:
             raise UsageError(
                 f"can't write {self._file}: {error.strerror or error}. Give --json another file."

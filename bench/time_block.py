@@ -50,7 +50,8 @@ def _outcomes(
                 with paths.recorded() as taken[key]:
                     compiled[key] = measure.compile_later(pool, step, arguments)
         expected = compiled[_FLAX].result()(arguments)
-        runners, outcomes = {}, {}
+        runners: dict[tuple[str, str], Runner] = {}
+        outcomes = {}
         for key in field:
             try:
                 runner = Runner([functools.partial(compiled[key].result(), arguments)] * 2)

@@ -7,6 +7,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from fusednorm.bench import accuracy, contestants, measure, periodic, results, selection, shapes, torch_peers
 from fusednorm.bench.accuracy import Case, Error
@@ -59,8 +60,13 @@ def _contestants(case: Case, chosen: Selection, machine: Machine) -> list[Contes
     modes = chosen.in_modes(case, selection.ALL_MODES if machine.gpu else ("default",))
     ours = [Contestant(name, mode) for mode in modes for name in names if name in selection.OURS]
     peers = [Contestant(name, case) for name in PEERS if name in names]
-    rest = sorted(ours + peers, key=lambda c: (c.name == "torch", c.name in selection.OURS and c.case != modes[0]))
+    rest = sorted(ours + peers, key=lambda c: (c.name == "torch", c.name not in PEERS and c.case != modes[0]))
     return [Contestant(name, case) for name in BASELINES] + rest
+
+
+def _is_essential(contestant: Contestant, field: Sequence[Contestant]) -> bool:
+    """The baselines, and each of our back ends in its first mode."""
+    return contestant.name not in PEERS and contestant == next(c for c in field if c.name == contestant.name)
 
 
 def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, pool: Executor) -> Entry:
@@ -100,14 +106,14 @@ def _outcomes(
     case, least = field[0].case, shapes.least_bytes(field[0].case)
     racing_seconds = min(share.left / 20, 2)
     inputs = periodic.Inputs(case)
-    sets = inputs.for_timing(measure.copies(math.prod(case.shape) * jax.numpy.dtype(case.dtype).itemsize, machine))
+    sets = inputs.for_timing(measure.copies(math.prod(case.shape) * jnp.dtype(case.dtype).itemsize, machine))
     entries: dict[Contestant, Entry] = {}
     absent: dict[Contestant, Row] = {}
     entering = share.share(_ENTERING_SHARE)
     with ThreadPoolExecutor() as pool:  # It ends before any timing starts, as XLA's autotuner runs kernels too.
         for contestant in field:
             try:
-                if entering.spent and any(entered.name not in BASELINES for entered in entries):
+                if entering.spent and not _is_essential(contestant, field):
                     raise UnavailableError(OUT_OF_TIME)
                 entries[contestant] = _enter(contestant, sets, machine, pool)
             except UnavailableError as reason:

@@ -27,6 +27,6 @@ def device_time(work: Callable[[], object]) -> float:
         work()
     finally:
         kernels = cupti()._cupti_get_timings(False)  # Stays attached: detaching CUPTI again and again can crash it.
-    if not kernels:
-        raise RuntimeError("CUPTI saw no kernel")
+    if not kernels or min(milliseconds for _, milliseconds in kernels) <= 0:
+        raise RuntimeError(f"CUPTI saw no kernel, or lost a kernel's time: {kernels[:3]}")
     return sum(milliseconds for _, milliseconds in kernels) / 1e3

@@ -15,7 +15,7 @@ _BLOCK_WEIGHT = 2  # Against a norm alone. XLA autotunes its matmuls.
 
 def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> None:
     blocks = chosen.configs("block", models.TYPICAL_SHAPE if machine.gpu else time_block.CPU_SHAPE)
-    jobs = [*time_norms.workloads(chosen, machine), *blocks]
+    jobs: list[Workload | models.Config] = [*time_norms.workloads(chosen, machine), *blocks]
     weights = [1 if isinstance(job, Workload) else _BLOCK_WEIGHT for job in jobs]
     for index, job in enumerate(report.track("time", jobs)):
         share = budget.share(weights[index] / sum(weights[index:]))

@@ -70,7 +70,8 @@ def _race(search: Search, candidates: list[Candidate], machine: Machine, share: 
     inputs = periodic.Inputs(case)
     sets = inputs.for_timing(measure.copies(call.tensors["x"].nbytes, machine))
     outcomes = dict.fromkeys(candidates, results.skipped(OUT_OF_TIME))
-    prepared, runners = {}, {}
+    prepared = {}
+    runners: dict[Candidate, measure.Runner] = {}
     entering = share.share(_ENTERING_SHARE)
     with ThreadPoolExecutor() as pool:
         for candidate in candidates:

@@ -100,7 +100,8 @@ def save(gpu: Gpu, choices: Mapping[str, Choice]) -> None:
         file.replace(file.with_suffix(".json.old"))
         merged = dict(choices)
     document = {"format": FORMAT, "version": VERSION, "gpu": dataclasses.asdict(gpu), "code": code_version()}
-    atomic_file.write_json(file, document | {"choices": {name: merged[name]._asdict() for name in sorted(merged)}})
+    document["choices"] = {name: merged[name]._asdict() for name in sorted(merged)}
+    atomic_file.write(file, json.dumps(document, indent=1) + "\n")
     _read_once.cache_clear()
 
 

@@ -1,0 +1,186 @@
+import importlib.util
+import sys
+import types
+
+import jax.numpy as jnp
+import pytest
+
+import fusednorm
+from fusednorm.bench import contestants, machine, offline, periodic, selection, shapes, time_norms, traffic
+from fusednorm.bench.contestants import PHASES
+from fusednorm.bench.selection import Selection
+from fusednorm.kernels import backends, device
+
+SMALL = "--shape 20x128 --operation rms_norm --mode default"
+
+
+@pytest.mark.versions
+def test_every_back_end_is_timed_on_a_gpu(bench, gpu):
+    run = bench(f"time {SMALL} --implementation {' '.join(backends.BACKENDS)}")
+    assert run.status == 0 and run.document["complete"]
+    case = selection.case_of("rms_norm", 20, 128)
+    able = [name for name in backends.BACKENDS if not selection.obstacle(name, case, device.INTERPRETED)]
+    assert "triton" in able
+    for phase in PHASES:
+        assert [row["implementation"] for row in run.rows("time", phase=phase, status="ok")] == ["copy", "flax", *able]
+
+
+def test_figures_follow_from_the_device_times(bench, gpu, scripted):
+    run = bench("time --shape 20x128 --operation layer_norm --implementation triton")
+    assert {row["mode"] for row in run.rows("time", implementation="triton", status="ok")} == set(selection.MODES)
+    tensor, parameter = 20 * 128 * 2, 128 * 4
+    for phase, tensors, parameters, microseconds in (
+        ("forward", 2, 2, 5),
+        ("backward", 3, 3, 5),
+        ("training", 5, 5, 10),
+    ):
+        size = tensors * tensor + parameters * parameter
+        assert {row["bytes"] for row in run.rows("time", phase=phase)} == {size}
+        (row,) = run.rows("time", phase=phase, implementation="triton", mode="native")
+        assert (row["microseconds"], row["gb_per_s"]) == (microseconds, pytest.approx(size / microseconds / 1e3))
+        assert row["speedup"] == row["roof_share"] == 10 / microseconds
+    assert "2.00x" in run.out and "200%" in run.out
+
+
+def test_a_wrong_result_is_never_timed(bench, gpu, scripted):
+    scripted["triton"].spoil = lambda call, plan, results: "dx" in results and results["dx"][-1].fill(0)
+    run = bench(f"time {SMALL} --implementation triton")
+    assert run.status == 1
+    rows = run.rows("time", implementation="triton")
+    assert [("microseconds" in row, row["status"]) for row in rows] == [
+        (True, "ok"),
+        (False, "failed"),
+        (False, "failed"),
+    ]
+
+
+def test_missing_and_failing_peers_are_rows(bench, gpu, scripted, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=lambda x, *_, **__: x))
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", None)
+    run = bench(f"time {SMALL}")
+    assert run.status == 0
+    notes = {row["implementation"]: row.get("note") for row in run.rows("time", phase="forward")}
+    assert notes["torch"] == "torch is not installed" and notes["liger"].endswith("is not installed")
+    assert notes["tokamax"].startswith("wrong result")
+    assert "torch is not installed" in run.out
+
+
+@pytest.mark.slow
+def test_peers_that_are_installed_run(bench):
+    run = bench("time --shape 20x128 --operation add_layer_norm --implementation tokamax torch")
+    for name in ("tokamax", "torch"):
+        expected = "ok" if importlib.util.find_spec(name) else "skipped"
+        assert [row["status"] for row in run.rows("time", implementation=name)] == [expected] * 3
+
+
+@pytest.mark.parametrize("operation", selection.NORMS)
+def test_flax_and_tokamax_are_given_the_same_operation(operation, monkeypatch):
+    def layer_norm(x, scale, offset, *, axis, epsilon, subtract_mean, scale_offset=0.0):
+        assert scale is None or scale.shape == (x.shape[axis],)
+        options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset)
+        return (
+            fusednorm.layer_norm(x, scale, offset, **options)
+            if subtract_mean
+            else fusednorm.rms_norm(x, scale, **options)
+        )
+
+    monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
+    ((_, case),) = Selection(((8, 32),), (operation,), ("float32",)).workloads()
+    inputs = periodic.Inputs(case)
+    for forward in (contestants.flax_forward(case), contestants.tokamax_forward(case)):
+        assert inputs.errors(contestants.jax.jit(forward)(shapes.operands(inputs.on_device())))["y"].ok
+
+
+@pytest.mark.gpu_compiler
+def test_flax_is_not_handicapped_in_the_backward_alone(monkeypatch):
+    programs = []
+    monkeypatch.setattr(
+        contestants.measure, "compile_later", lambda pool, *program: programs.append(offline.compile_for(*program))
+    )
+    case = shapes.WORKLOADS["GPT-2"]
+    for phase in PHASES:
+        contestants.prepare(
+            phase, contestants.flax_forward(case, save_sums=phase == "backward"), [shapes.structs(case)], None
+        )
+    forward, _, backward, training = (traffic.count(program).bytes for program in programs)
+    assert backward <= 1.01 * (training - forward)
+
+
+def test_a_shape_too_large_is_a_row(bench, gpu, monkeypatch):
+    def exhaust(self, copies):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 5120 bytes.")
+
+    monkeypatch.setattr(periodic.Inputs, "for_timing", exhaust)
+    run = bench("time --shape 999999999x4096 20x128 --operation rms_norm --implementation triton")
+    assert run.status == 0
+    assert {(row["rows"], row["note"][:20]) for row in run.rows("time")} == {
+        (999999999, "too large: needs abo"),
+        (20, "too large: the devic"),
+    }
+
+
+def test_an_interrupted_run_keeps_its_rows(bench, gpu, cupti, monkeypatch):
+    starts = iter([cupti._cupti_init] * 7)  # Two contestants take six samples of the forward.
+
+    def start():
+        if (real := next(starts, None)) is None:
+            raise KeyboardInterrupt
+        real()
+
+    monkeypatch.setattr(cupti, "_cupti_init", start)
+    run = bench(f"time {SMALL} --implementation flax")
+    assert (run.status, run.document["complete"]) == (130, False)
+    assert [(row["phase"], row["status"]) for row in run.rows("time")] == [("forward", "ok")] * 2
+    assert "forward" in run.out and "interrupted" in run.err
+
+
+def test_when_time_is_short_each_back_end_runs_in_its_first_mode(bench, gpu, scripted, monkeypatch):
+    monkeypatch.setattr(time_norms, "_ENTERING_SHARE", 0)
+    run = bench("time --shape 20x128 --operation rms_norm --budget 1000")
+    timed = [(row["implementation"], row["mode"]) for row in run.rows("time", phase="forward", status="ok")]
+    assert timed == [(name, "default") for name in ("copy", "flax", *backends.BACKENDS)]
+    assert {row["note"] for row in run.rows("time", status="skipped")} == {"out of time; give a larger --budget"}
+
+
+def test_the_cpu_times_the_fallback_and_its_growth_but_never_the_interpreter(bench):
+    run = bench("time --shape 4x128 40x128 --operation rms_norm --dtype f32 --implementation xla triton")
+    assert (run.document["machine"]["gpu"], run.document["machine"]["timer"]) == (None, "wall clock")
+    assert len(run.rows("time", implementation="xla", status="ok")) == 6
+    assert len(run.rows("time", implementation="triton", status="skipped")) == 6
+    assert "Time at ten times the rows" in run.out
+
+
+def test_built_in_workloads():
+    on_gpu = time_norms.workloads(Selection(), machine.Machine("", device.H100))
+    assert dict(on_gpu) == shapes.WORKLOADS
+    on_cpu = [case for _, case in time_norms.workloads(Selection(), machine.cpu())]
+    sizes = {(selection.operation(case), case.dtype, selection.rows(case)) for case in on_cpu}
+    grown = {(operation, dtype) for operation, dtype, rows in sizes if (operation, dtype, 10 * rows) in sizes}
+    assert grown == {
+        (operation, dtype) for operation in ("layer_norm", "rms_norm") for dtype in ("float32", "bfloat16")
+    }
+
+
+@pytest.mark.parametrize("operation", selection.NORMS)
+def test_every_operation_can_be_chosen_with_or_without_a_shape(operation):
+    assert {selection.operation(case) for _, case in Selection(operations=(operation,)).workloads()} == {operation}
+    (workload,) = Selection(((6, 10),), (operation,), ("float16",)).workloads()
+    assert str(workload) == f"{operation} 6x10 float16"
+    assert shapes.structs(workload.case)["x"].dtype == jnp.float16
+
+
+@pytest.mark.slow
+def test_a_block_is_checked_and_timed_before_and_after_the_swap(bench, gpu, scripted, monkeypatch):
+    configs = Selection.configs
+    monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[:1])
+    scripted["triton"].spoil = lambda call, plan, results: "dtotal" in call.tensors and results["dx"].fill(0)
+    run = bench("time --operation block --shape 8x128 --implementation triton")
+    assert run.status == 1
+    assert [(row["phase"], row["variant"], row.get("speedup")) for row in run.rows("block_time")] == [
+        *(("forward", variant, 1) for variant in ("flax", "swapped", "fused add")),
+        ("training", "flax", 1),
+        ("training", "swapped", 0.5),  # Four launches of 5 microseconds, against the stand-in's 10.
+        ("training", "fused add", None),
+    ]
+    assert "dx is off by" in run.rows("block_time", status="failed")[0]["note"]
