@@ -65,12 +65,15 @@ def count(compiled: jax.stages.Compiled) -> Traffic:
                 continue
             name, result, opcode, operands, attributes = match.groups("")
             sizes[name] = _bytes_of(result)
+            called = [callee for callee in re.findall(r"%[\w.-]+", attributes) if callee in bodies]
             if opcode in _CONTROL_FLOW:
                 loops += opcode == "while"
-                pending += [called for called in re.findall(r"%[\w.-]+", attributes) if called in bodies]
+                pending += called
             elif opcode not in _FREE and not opcode.endswith("-done"):
                 read = sum(sizes[operand] for operand in set(re.findall(r"%[\w.-]+", operands)))
-                launches.append(Launch(name[1:], opcode, read + sizes[name], _backend(attributes)))
+                # XLA wraps a kernel in a fusion to let it read a slice in place.
+                backend = _backend(attributes + "".join(bodies[callee][3] for callee in called))
+                launches.append(Launch(name[1:], opcode, read + sizes[name], backend))
 
     collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
     memory = compiled.memory_analysis()

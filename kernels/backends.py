@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from fusednorm.kernels import jax_compat, reference, tuning
+from fusednorm.kernels import jax_compat, partial_sums, reference, tuning
 from fusednorm.kernels.compiled import CompiledKernel
 from fusednorm.kernels.geometry import Geometry
 from fusednorm.kernels.spec import Arrays, Call, NormSpec, Operation
@@ -103,7 +103,7 @@ def run(backend: Backend, call: Call, *operands: jax.Array) -> list[jax.Array]:
     wide = at_full_width(call)
     arrays = {t.name: jnp.broadcast_to(a, t.shape) for t, a in zip(wide.operands, operands, strict=True)}
     values = (backend.forward if call.kind == "forward" else backend.backward)(wide, arrays)
-    return [result.sum_from(values[result.name]) for result in call.results]
+    return list(partial_sums.finish(values, call.results).values())
 
 
 def _candidates(call: Call) -> Iterator[str]:

@@ -51,11 +51,6 @@ class Tensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def sum_from(self, partial_sums: jax.Array) -> jax.Array:
-        """This tensor, from an array that is larger along the axes it has yet to be summed over."""
-        axes = tuple(axis for axis, size in enumerate(self.shape) if partial_sums.shape[axis] != size)
-        return (partial_sums.sum(axes, keepdims=True) if axes else partial_sums).astype(self.dtype)
-
 
 class Result(NamedTuple):
     """A result without its sizes, which `vmap` and sharding change."""

@@ -25,7 +25,7 @@ def hard_cases():
                 yield pytest.param(backend, case, id=f"{backend_name}: {name}", marks=marks)
 
 
-@pytest.mark.parametrize(("backend", "case"), hard_cases())
+@pytest.mark.parametrize(("backend", "case"), list(hard_cases()))
 def test_meets_the_bounds(backend, case):
     assert not accuracy.failures(case, **backend)
 

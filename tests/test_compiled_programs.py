@@ -31,6 +31,7 @@ def workloads():
     for name, case in {
         "f32 residual stream": dataclasses.replace(llama, residual="float32"),
         "round before scale": dataclasses.replace(llama, round_before_scale=True, param_dtype="bfloat16"),
+        "bf16 parameters": Case((32768, 4096), "bfloat16", param_dtype="bfloat16"),
         "per head": Case((8, 4096, 32, 128), "bfloat16", center=False, param_shape=(1, 1, 32, 128)),
         "per sample": Case((16, 4096, 1152), "bfloat16", param_shape=(16, 1, 1152), param_dtype="bfloat16"),
         "channels first": Case((128, 96, 56, 56), "bfloat16", axes=(1,)),
@@ -39,7 +40,7 @@ def workloads():
         yield pytest.param(case, id=name)
 
 
-@pytest.mark.parametrize("case", workloads())
+@pytest.mark.parametrize("case", list(workloads()))
 def test_launches_and_bytes(case):
     forward, structs, least = accuracy.forward(case), shapes.structs(case), shapes.least_bytes(case)
     inference = count(forward, shapes.operands(structs))
@@ -105,11 +106,10 @@ def test_eight_gpus_with_rows_sharded(style):
         in_specs = {"x": P(*names), "scale": P(), "bias": P()}
         forward = jax.shard_map(forward, mesh=mesh, in_specs=(in_specs,), out_specs=P(*names), axis_names=set(names))
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.set_mesh(mesh):
         training = count(shapes.training_step(forward), structs)
     assert training.kernels == ["triton"] * 2
-    # In a partly manual map, the automatic axes and the manual ones are summed over in turn.
-    assert training.collectives == ("all-reduce",) * (2 if style == "partly manual" else 1)
+    assert training.collectives == ("all-reduce",)
     assert training.bytes <= 1.06 * shapes.least_bytes(Case((8, 4096, 1024), "bfloat16"))["training"]
 
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib
 
-from fusednorm.kernels import staging
+from fusednorm.kernels import partial_sums, staging
 from fusednorm.kernels.compiled import CompiledKernel
 from fusednorm.kernels.spec import Arrays, Call
 from fusednorm.kernels.triton_backend import plans
@@ -45,7 +45,7 @@ def _run(call: Call, arrays: Arrays) -> Arrays:
         else:
             values = compat.launch_on_gpu(launch, call.gpu, inputs)
         arrays |= {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
-    return {result.name: result.sum_from(arrays[result.name]) for result in call.results}
+    return partial_sums.finish(arrays, call.results)
 
 
 forward = backward = _run
