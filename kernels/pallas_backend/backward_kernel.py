@@ -35,6 +35,7 @@ def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared:
             return dy * tile.load_gain(at["scale"], chunk) if "scale" in at else dy
 
         row = moments(tile, lambda c: tile.load(at["x"], c), lambda c: scaled(tile.load(at["dy"], c), c))
+        assert row.g_xhat_mean is not None
         for chunk in schedule.chunks:
             xhat = row.standardize(tile, tile.load(at["x"], chunk), chunk)
             dy = tile.load(at["dy"], chunk)

@@ -39,7 +39,7 @@ def _private_cpu() -> Any:
     return xla_client.make_cpu_client(asynchronous=False, num_devices=1).devices()[0]
 
 
-def _lower_numpy_callback(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Sequence[Any]:
+def _lower_numpy_callback(ctx: Any, *values: Any, **params: Any) -> Sequence[Any]:
     """`io_callback` without its copy to JAX's own CPU device. The interpreter orders its callbacks by their data."""
 
     def on_host(*arrays: np.ndarray) -> Any:

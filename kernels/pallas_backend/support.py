@@ -25,7 +25,7 @@ def missing(call: Call) -> str | None:
         return f"Mosaic GPU needs sm_80 or newer, and the {call.gpu.name} is sm_{call.gpu.compute_capability}"
     try:
         importlib.import_module("fusednorm.kernels.pallas_backend.mosaic_compat")
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:
         return f"Mosaic GPU can't be imported from JAX {jax.__version__} ({error}). Run `pip install -U fusednorm jax`"
     return None
 

@@ -22,8 +22,6 @@ if __name__ == "__main__":
     gpu = getattr(device, sys.argv[1])
     steps = [(shapes.training_step(accuracy.forward(case)), shapes.structs(case)) for case in CASES]
     kernels = [traffic.count(offline.compile_for(*step, gpu=gpu)).kernels for step in steps]
-    # This raises unless the code is for that GPU.
-    widest = [
-        pallas_backend.compiled_kernels(call)[0] for call in shapes.calls(Case((4096, 16384), "bfloat16"), gpu).values()
-    ]
-    print(json.dumps({"kernels": kernels, "spilled_bytes": [kernel.spilled_bytes for kernel in widest]}))
+    widest = shapes.calls(Case((4096, 16384), "bfloat16", center=False), gpu)["backward"]
+    (kernel,) = pallas_backend.compiled_kernels(widest)  # This raises unless the code is for that GPU.
+    print(json.dumps({"kernels": kernels, "spilled_bytes": kernel.spilled_bytes}))

@@ -22,7 +22,7 @@ ARITHMETIC = {
     **{"and": operator.and_, "or": operator.or_, "min": np.minimum, "max": np.maximum},
     **{"mad": lambda a, b, c: a * b + c, "fma": lambda a, b, c: a * b + c, "div": operator.truediv},
     **{"rcp": lambda a: 1 / a, "rsqrt": lambda a: 1 / np.sqrt(a), "shl": operator.lshift, "shr": operator.rshift},
-    "bfe": lambda a, start, length: (a >> start) & ((1 << length) - 1),
+    "bfe": lambda a, start, length: a << (8 * a.itemsize - start - length) >> (8 * a.itemsize - length),
 }
 
 

@@ -173,4 +173,4 @@ def test_without_triton_the_default_is_pallas(gpu):
     command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "tests.pallas.compile_elsewhere", gpu]
     done = subprocess.run(command, capture_output=True, text=True, timeout=500, cwd=pathlib.Path(__file__).parents[2])
     assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == {"kernels": [["pallas", "pallas"]] * 3, "spilled_bytes": [0, 0]}
+    assert json.loads(done.stdout) == {"kernels": [["pallas", "pallas"]] * 3, "spilled_bytes": 0}
