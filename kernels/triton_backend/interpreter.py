@@ -28,9 +28,15 @@ _Handle = interpreter.TensorHandle
 _shipped_numpy_dtype = interpreter._get_np_dtype
 
 
+def _numpy_dtype(dtype: Any) -> np.dtype:
+    return _numpy_dtype_named(str(dtype.scalar))
+
+
 @functools.cache
-def _numpy_dtype(scalar: Any) -> np.dtype:
-    return jnp.dtype(jnp.bfloat16) if scalar == tl.bfloat16 else _shipped_numpy_dtype(scalar)
+def _numpy_dtype_named(name: str) -> np.dtype:
+    if name.startswith("pointer"):
+        return np.dtype(np.uint64)
+    return jnp.dtype(jnp.bfloat16) if name == "bf16" else _shipped_numpy_dtype(tl.dtype(name))
 
 
 def _cast(source: Any, to: Any, *_: Any) -> Any:
@@ -74,17 +80,15 @@ def _range(start: Any, stop: Any = None, step: Any = 1, **_: Any) -> Iterator[An
 @contextlib.contextmanager
 def _interpreting(kernel: Any, memory: Memory) -> Iterator[None]:
     def load(pointers: Any, mask: Any, other: Any, *_: Any) -> Any:
-        return _Handle(memory.load(pointers.data, mask.data, other.data), pointers.get_element_ty())
+        dtype = pointers.get_element_ty()
+        fill = np.zeros((), _numpy_dtype(dtype)) if other is None else other.data
+        return _Handle(memory.load(pointers.data, mask.data, fill), dtype)
 
     builder = interpreter.interpreter_builder
     with LANGUAGE_LOCK, contextlib.ExitStack() as stack, np.errstate(all="ignore"):
         stack.callback(interpreter._patch_lang(kernel.fn).restore)
         for owner, name, replacement in (
-            (
-                interpreter,
-                "_get_np_dtype",
-                lambda dtype: _numpy_dtype(dtype.scalar) if not dtype.scalar.is_ptr() else np.dtype(np.uint64),
-            ),
+            (interpreter, "_get_np_dtype", _numpy_dtype),
             (builder, "cast_impl", _cast),
             (builder, "create_fp_to_fp", _cast),
             (builder, "create_masked_load", load),

@@ -63,6 +63,7 @@ class _Planner:
         self.contiguous = self.geometry.rows_are_contiguous
         self.sizes = {name: tensor.dtype.itemsize for name, tensor in call.tensors.items()}
         self.by_row = {name for name, tensor in call.tensors.items() if self.geometry.varies_by_row(tensor.shape)}
+        self.partial_sums = sum(name in self.sizes and name not in self.by_row for name in PARAMETER_GRADIENTS)
         self.vector = _ACCESS_BYTES // min(self.sizes[name] for name in _ACTIVATIONS if name in self.sizes)
         self.aligned = (call.width if self.contiguous else self.geometry.rows) % self.vector == 0
         self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
@@ -74,9 +75,10 @@ class _Planner:
     def fits(self, plan: Plan) -> bool:
         """Whether what a thread holds while the sums are exchanged leaves room for addresses and temporaries."""
         if self.backward:
-            partial_sums = sum(name in self.sizes and name not in self.by_row for name in PARAMETER_GRADIENTS)
             x_dy_and_g = (self.sizes["x"] + self.sizes["dy"]) / 4 if plan.recompute else 3 * self.word
-            held = x_dy_and_g + (1 + partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
+            held = (
+                x_dy_and_g + (1 + self.partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
+            )
             budget = 192.0 if plan.recompute else 160.0
         else:
             held = self.word + sum(self.sizes[name] for name in ("scale", "bias") if name in self.by_row) / 4
@@ -105,6 +107,9 @@ class _Planner:
         """Fills in how the backward's loop runs."""
         if not self.backward:
             return plan
+        if plan.tile_rows == 1 and plan.warps == 4 and self.partial_sums * plan.segment > 8192:
+            # Two programs on an SM would write partial sums worth over 6% of a 64 MB step. One adds its two first.
+            plan = dataclasses.replace(plan, tile_rows=2, warps=8)
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
         load = plan.elements_per_thread * self.word if self.contiguous and self.aligned else math.inf
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
