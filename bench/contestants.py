@@ -38,6 +38,12 @@ def has_vector_parameters(case: Case) -> bool:
     return math.prod(case.types["scale"][0]) == case.width
 
 
+def with_vectors(case: Case, values: dict[str, Any]) -> dict[str, Any]:
+    """The inputs as Flax and tokamax take them. A reshape in the program would stop XLA from fusing Flax's RMSNorm."""
+    flat = [name for name in ("scale", "bias") if name in values and has_vector_parameters(case)]
+    return values | {name: values[name].ravel() for name in flat}
+
+
 def _after_add(norm: Norm) -> Forward:
     def forward(operands: Arrays) -> Arrays:
         total = {"total": operands["x"] + operands["residual"]} if "residual" in operands else {}
@@ -47,7 +53,7 @@ def _after_add(norm: Norm) -> Forward:
 
 
 def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
-    """Flax's layer, and beside it whatever that has no option for.
+    """Flax's layer, and beside it whatever that has no option for, on `with_vectors` inputs.
 
     With `save_sums` its backward gets only x and the row sums, as it does in a whole step. Left alone, a backward that
     is compiled apart would read several f32 copies of x.
@@ -60,7 +66,7 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
         if not has_vector_parameters(case):
             standardized: Any = nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x)
             return (standardized * scale + bias).astype(x.dtype)
-        parameters = {"scale": scale.ravel()} | ({} if bias is None else {"bias": bias.ravel()})
+        parameters = {"scale": scale} | ({} if bias is None else {"bias": bias})
         return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)
 
     def is_sum(primitive: Any, *_: Any, **__: Any) -> bool:
@@ -76,8 +82,7 @@ def tokamax_forward(case: Case) -> Forward:
         options = dict(axis=case.axes[0], epsilon=case.epsilon, subtract_mean=case.center)
         if not has_vector_parameters(case):
             return (tokamax.layer_norm(x, None, None, **options) * (scale + case.scale_offset) + bias).astype(x.dtype)
-        offset = None if bias is None else bias.ravel()
-        return tokamax.layer_norm(x, scale.ravel(), offset, scale_offset=case.scale_offset, **options)
+        return tokamax.layer_norm(x, scale, bias, scale_offset=case.scale_offset, **options)
 
     return _after_add(norm)
 

@@ -55,13 +55,14 @@ def _traffic(forward: Forward, values: dict[str, Any], phase: str, gpu: Gpu) -> 
 
 def norm_rows(workload: Workload, name: str, gpu: Gpu) -> Iterator[Row]:
     case = workload.case
-    forward = (
-        contestants.flax_forward(case) if name == "flax" else accuracy.forward(case, **selection.backend_options(name))
-    )
+    forward, values = accuracy.forward(case, **selection.backend_options(name)), shapes.structs(case)
+    if name == "flax":
+        forward = contestants.flax_forward(case)
+        values = jax.eval_shape(functools.partial(contestants.with_vectors, case), values)
     common = {**workload.fields(), "mode": selection.mode(case), "implementation": name}
     reason = selection.obstacle(name, case, gpu)
     for phase in _PHASES:
-        count = functools.partial(_traffic, forward, shapes.structs(case), phase, gpu)
+        count = functools.partial(_traffic, forward, values, phase, gpu)
         row = results.skipped(reason) if reason else _or_failure(count)
         if "bytes" in row:
             row["bytes_over_least"] = row["bytes"] / shapes.least_bytes(case)[phase]

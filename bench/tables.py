@@ -35,11 +35,18 @@ def _model(row: Row) -> str:
 
 def _table(title: str, rows: Iterable[Row], labels: dict[str, Cell], figures: dict[str, Cell]) -> Table | None:
     """Leaves out the labels that repeat those of the line above."""
-    table = Table(title=title, title_justify="left", title_style="bold", box=box.SIMPLE_HEAD, collapse_padding=True)
+    table = Table(
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        box=box.SIMPLE_HEAD,
+        collapse_padding=True,
+        pad_edge=False,
+    )
     for heading in labels:
         table.add_column(heading, overflow="fold")
     for heading in figures:
-        table.add_column(heading, justify="right", overflow="fold")
+        table.add_column(heading, justify="right", no_wrap=True)
     above: list[str] = []
     for row in rows:
         own = [cell(row) for cell in labels.values()]
@@ -160,13 +167,34 @@ def tuned(rows: Sequence[Row]) -> Parts:
 
 
 def _widths(field: str) -> Cell:
-    return lambda row: " ".join(f"{count}x{size}" for size, count in reversed(row[field].items()))
+    return lambda row: "\n".join(f"{count}x{size}" for size, count in reversed(row[field].items()))
+
+
+def _kernels(rows: Sequence[Row]) -> Parts:
+    figures = {
+        "regs": _figure("registers"),
+        "spill\nbytes": _figure("spilled_bytes"),
+        "load\nbytes": _widths("loads"),
+        "store\nbytes": _widths("stores"),
+        "occu-\npancy": _figure("occupancy", "{:.0%}"),
+        "KiB in\nflight": _figure("bytes_in_flight_per_sm", "{:.0f}", 1024),
+        "instr.\n/elem.": _figure("instructions_per_element", "{:.1f}"),
+        "lanes\nused": _figure("lanes_used", "{:.0%}"),
+    }
+    labels = {"": _who, "kernel": lambda row: row["name"].split("_")[-1]}
+    groups = _grouped(_ok(rows), selection.title)
+    key = "Accesses are instructions x bytes, the parameters' included. Loads in flight are those of one SM.\n"
+    tables = [_table(f"Kernels of {title}", group, labels, figures) for title, group in groups.items()]
+    return [*tables, Text(key, "dim") if tables else None]
 
 
 def costs(results: Results) -> Parts:
     programs, kernels, blocks, stacks = map(results.of_kind, ("cost", "kernel", "block_cost", "compile"))
     phase, launches = {"phase": _figure("phase")}, {"launches": _figure("launches")}
     temporary = {"temporary\nMB": _figure("temporary_bytes", "{:,.1f}", 1e6)}
+    block_figures = launches | {"moved\nMB": _figure("bytes", "{:,.0f}", 1e6)}
+    block_figures |= {"moved\nover Flax": _figure("bytes_over_flax", "{:.3f}x")} | temporary
+    block_figures |= {"temporary\nover Flax": _figure("temporary_bytes_over_flax", "{:.3f}x")}
     in_order = sorted(_ok(programs), key=lambda row: row["phase"])
     by_workload = [row for group in _grouped(in_order, selection.title).values() for row in group]
     return [
@@ -176,29 +204,10 @@ def costs(results: Results) -> Parts:
             {"workload": selection.title, **phase, "": _who},
             launches | {"bytes over\nthe least": _figure("bytes_over_least", "{:.3f}x")} | temporary,
         ),
-        _table(
-            "Kernels. Accesses are instructions x bytes, and include the parameters'",
-            _ok(kernels),
-            {"workload": selection.title, "": _who, "kernel": lambda row: row["name"].removeprefix("fusednorm_")},
-            {
-                "regs": _figure("registers"),
-                "spill\nbytes": _figure("spilled_bytes"),
-                "loads": _widths("loads"),
-                "stores": _widths("stores"),
-                "occu-\npancy": _figure("occupancy", "{:.0%}"),
-                "KiB in\nflight/SM": _figure("bytes_in_flight_per_sm", "{:.0f}", 1024),
-                "instr./\nelement": _figure("instructions_per_element", "{:.1f}"),
-                "lanes\nused": _figure("lanes_used", "{:.0%}"),
-            },
-        ),
-        _table(
-            "A transformer block",
-            _ok(blocks),
-            {"block": _model, **phase, "variant": _variant},
-            launches
-            | {"moved\nMB": _figure("bytes", "{:,.0f}", 1e6), "moved\nover Flax": _figure("bytes_over_flax", "{:.3f}x")}
-            | temporary
-            | {"temporary\nover Flax": _figure("temporary_bytes_over_flax", "{:.3f}x")},
+        *_kernels(kernels),
+        *(
+            _table(f"A transformer block, {title}", group, {**phase, "variant": _variant}, block_figures)
+            for title, group in _grouped(_ok(blocks), _model).items()
         ),
         _table(
             "Tracing and compiling a training step on this CPU, with warm kernel caches",

@@ -27,8 +27,8 @@ _PEER_BOUND = 5e-2
 # Of a workload's time. The rest is for the last contestant's overrun, XLA's compiler and the timing itself.
 _ENTERING_SHARE = 0.5
 _ON_CPU = ("Llama 3 8B", "GPT-2", "Llama 3 8B, residual", "AlphaFold 3 pairs, axis 0", "Flux, per sample")
-# Ten times this stays under the 32 MiB from which glibc maps fresh pages for every buffer, at a cost that hides ours.
-_CPU_ELEMENTS = 2**18
+# At ten times this, XLA's temporaries stay under the 32 MiB from which glibc maps fresh pages on every call.
+_CPU_ELEMENTS = 2**17
 
 
 class Contestant(NamedTuple):
@@ -71,6 +71,8 @@ def _is_essential(contestant: Contestant, field: Sequence[Contestant]) -> bool:
 
 def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, pool: Executor) -> Entry:
     name, case = contestant
+    if name in ("flax", "tokamax"):
+        inputs = [contestants.with_vectors(case, values) for values in inputs]
     match name:
         case "copy":
             return contestants.enter_copy(case, len(inputs) - 1, pool)
@@ -94,10 +96,11 @@ def _checked(contestant: Contestant, runner: Runner, inputs: periodic.Inputs) ->
     outputs = runner.outputs()
     if contestant.name == "copy":
         return results.ok()
-    errors = inputs.errors(outputs, contestant.case)
-    if contestant.name not in selection.OURS:
-        errors = {name: Error(error.value, _PEER_BOUND) for name, error in errors.items()}
-    return measure.verdict(errors)
+    if contestant.name in selection.OURS:
+        return measure.verdict(inputs.errors(outputs, contestant.case))
+    parameter_shape = contestant.case.types["scale"][0]
+    outputs |= {name: outputs[name].reshape(parameter_shape) for name in ("dscale", "dbias") if name in outputs}
+    return measure.verdict({name: Error(error.value, _PEER_BOUND) for name, error in inputs.errors(outputs).items()})
 
 
 def _outcomes(

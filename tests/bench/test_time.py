@@ -2,13 +2,15 @@ import importlib.util
 import sys
 import types
 
+import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import pytest
 
 import fusednorm
-from fusednorm.bench import contestants, machine, offline, periodic, selection, shapes, time_norms, traffic
+from fusednorm.bench import contestants, cost, machine, offline, periodic, selection, shapes, time_norms, traffic
 from fusednorm.bench.contestants import PHASES
-from fusednorm.bench.selection import Selection
+from fusednorm.bench.selection import Selection, Workload
 from fusednorm.kernels import backends, device
 
 SMALL = "--shape 20x128 --operation rms_norm --mode default"
@@ -88,22 +90,28 @@ def test_flax_and_tokamax_are_given_the_same_operation(operation, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
     ((_, case),) = Selection(((8, 32),), (operation,), ("float32",)).workloads()
     inputs = periodic.Inputs(case)
+    operands = shapes.operands(contestants.with_vectors(case, inputs.on_device()))
     for forward in (contestants.flax_forward(case), contestants.tokamax_forward(case)):
-        assert inputs.errors(contestants.jax.jit(forward)(shapes.operands(inputs.on_device())))["y"].ok
+        assert inputs.errors(jax.jit(forward)(operands))["y"].ok
 
 
 @pytest.mark.gpu_compiler
-def test_flax_is_not_handicapped_in_the_backward_alone(monkeypatch):
-    programs = []
-    monkeypatch.setattr(
-        contestants.measure, "compile_later", lambda pool, *program: programs.append(offline.compile_for(*program))
-    )
-    case = shapes.WORKLOADS["GPT-2"]
-    for phase in PHASES:
-        contestants.prepare(
-            phase, contestants.flax_forward(case, save_sums=phase == "backward"), [shapes.structs(case)], None
-        )
-    forward, _, backward, training = (traffic.count(program).bytes for program in programs)
+@pytest.mark.parametrize("name", ["GPT-2", "Llama 3 8B"])
+def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch):
+    case, moved = shapes.WORKLOADS[name], []
+
+    def count(*program):
+        moved.append(traffic.count(offline.compile_for(*program)).bytes)
+
+    monkeypatch.setattr(contestants.measure, "compile_later", lambda pool, *program: count(*program))
+    values = {
+        name: jnp.zeros(s.shape, s.dtype) if s.size == case.width else s for name, s in shapes.structs(case).items()
+    }
+    time_norms._enter(time_norms.Contestant("flax", case), [values], machine.cpu(), None)
+    layer = (nn.LayerNorm if case.center else nn.RMSNorm)(dtype=jnp.bfloat16)
+    count(layer.apply, jax.eval_shape(layer.init, jax.random.key(0), values["x"]), values["x"])
+    forward, _, backward, training, own_forward = moved
+    assert forward == own_forward == next(cost.norm_rows(Workload(name, case), "flax", device.H100))["bytes"]
     assert backward <= 1.01 * (training - forward)
 
 
