@@ -10,13 +10,10 @@ if shutil.which("nvidia-smi") is None:
 os.environ.pop("FUSEDNORM_IMPLEMENTATION", None)
 os.environ["FUSEDNORM_TUNING_DIR"] = os.devnull  # Holds no plans, and can't be written to.
 
-import hypothesis
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture

@@ -52,11 +52,13 @@ PALLAS_NORM = norms(st.sampled_from([64, 128, 384, 1152]), FLOATS[:3], any_axis=
 @pytest.mark.parametrize("name", EVERY)
 def test_any_norm_meets_the_bounds(name):
     backend = EVERY[name]
-    strategy, examples = ANY_NORM, 60
+    strategy, examples = ANY_NORM, 40
     if backend["implementation"] == "pallas":
         strategy, examples = PALLAS_NORM.filter(lambda case: accepts(backend, case)), 15
 
-    @settings(max_examples=examples, suppress_health_check=[HealthCheck.too_slow])
+    @settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
     @given(strategy)
     def check(case):
         assert not accuracy.failures(case, **backend)

@@ -37,13 +37,12 @@ def _run(call: Call, arrays: Arrays) -> Arrays:
 
     arrays = dict(arrays)
     for launch in launches.describe(call, plans.plan_for(call)):
-        inputs = [arrays[tensor.name] if tensor else None for tensor in launch.inputs]
+        inputs = [arrays[tensor.name] for tensor in launch.inputs if tensor]
         outputs = [tensor for tensor in launch.outputs if tensor]
         if call.spec.interpret:
-            present = [array for array in inputs if array is not None]
-            values = staging.host_call(functools.partial(interpreter.run, launch), present, outputs)
+            values = staging.host_call(functools.partial(interpreter.run, launch), inputs, outputs)
         else:
-            values = compat.launch_on_gpu(launch, call.gpu, inputs)
+            values = compat.launch_on_gpu(launch, call.gpu, *inputs)
         arrays |= {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
     return partial_sums.finish(arrays, call.results)
 

@@ -15,6 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fusednorm.kernels import jax_compat, staging
 from fusednorm.kernels.device import Gpu
 from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
 from fusednorm.kernels.triton_backend.launches import Launch
@@ -52,14 +53,24 @@ def launcher_fault() -> str | None:
     return None
 
 
-def launch_on_gpu(launch: Launch, gpu: Gpu, arrays: Sequence[jax.Array | None]) -> list[jax.Array]:
+def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
+    """From the inputs that are present to the outputs that are."""
+
+    def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
+        with LANGUAGE_LOCK:  # jax-triton compiles as it lowers.
+            return jax_compat.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
+
+    return staging.stage(lower, arrays, [tensor for tensor in launch.outputs if tensor])
+
+
+def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
     import jax_triton
 
     # Outputs can't be left out, so an absent one is a single element that the kernel never touches.
     types = [jax.ShapeDtypeStruct(*(t[1:] if t else ((1,), "float32"))) for t in launch.outputs]
-    options = _options(launch, gpu)
+    options, present = _options(launch, gpu), iter(arrays)
     results = jax_triton.triton_call(
-        *(_ABSENT if array is None else array for array in arrays),
+        *(next(present) if tensor else _ABSENT for tensor in launch.inputs),
         kernel=launch.kernel,
         grid=launch.programs,
         name=launch.kernel.__name__,

@@ -1,0 +1,45 @@
+# Each target sets up its own environment in $(VENV). It needs only Python 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+ifeq ($(DRIVER),)
+  HARDWARE := cost
+  # The GPU compiler's plugin would otherwise complain that it finds no GPU.
+  export JAX_PLATFORMS ?= cpu
+else
+  HARDWARE := $(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12)
+endif
+INSTALLED := $(VENV)/installed-$(HARDWARE)
+
+.PHONY: bench test test-slow lint wheels
+
+bench: $(INSTALLED)
+	$(VENV)/bin/python -m fusednorm.bench
+ifeq ($(DRIVER)$(shell uname),Linux)
+	$(VENV)/bin/python -m fusednorm.bench cost --short
+endif
+
+test: $(INSTALLED)
+	$(VENV)/bin/python -m pytest -q -n $(WORKERS)
+
+test-slow: $(INSTALLED)
+	$(VENV)/bin/python -m pip install -q -e '.[examples]'
+	$(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
+
+lint: $(INSTALLED)
+	$(VENV)/bin/python -m pip install -q ruff mypy
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+# What .ci/gpu needs on a machine with JAX 0.11, Triton 3.6, Flax and pytest, but no network.
+wheels:
+	$(PYTHON) -m pip download -q --no-deps -d .whl jax-triton==0.3.1 absl-py pytest-xdist execnet pytest-timeout
+
+$(INSTALLED): pyproject.toml setup.cfg
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(f"fusednorm needs Python 3.11 or newer, not {sys.version.split()[0]}. Run make with PYTHON=/path/to/one.")'
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -q --no-compile -e '.[test,$(HARDWARE)]'
+	touch $@
