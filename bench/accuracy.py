@@ -106,7 +106,7 @@ def forward(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, 
     else:
         options["round_before_scale"] = case.round_before_scale
 
-    def apply(operands: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    def apply(operands: dict[str, Any]) -> dict[str, jax.Array]:
         if not case.residual:
             return {"y": (fusednorm.layer_norm if case.center else fusednorm.rms_norm)(**operands, **options)}
         add_norm = fusednorm.add_layer_norm if case.center else fusednorm.add_rms_norm

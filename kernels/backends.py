@@ -87,7 +87,7 @@ def common_refusal(call: Call) -> str | None:
 
 
 def at_full_width(call: Call) -> Call:
-    """The call that a back end sees: a parameter that broadcasts within a row is spread over it, and its gradient too."""
+    """What a back end sees: a parameter that broadcasts within a row is spread over it, and so is its gradient."""
     widen = Geometry.of(call).with_full_width
     return dataclasses.replace(
         call,

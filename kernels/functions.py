@@ -116,7 +116,7 @@ def add_layer_norm(
     """`layer_norm(x + residual, ...)` and `x + residual`, in one pass over memory.
 
     The sum is rounded to `residual_dtype`, by default the result type of x and residual, and that rounded sum is what
-    is normalized. The first result's dtype ignores the residual's. A residual of None, as in a first block, adds nothing.
+    is normalized. The first result's dtype ignores the residual's. A residual of None adds nothing.
     """
     return normalize(
         x,

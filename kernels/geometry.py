@@ -21,7 +21,7 @@ class Strides(NamedTuple):
 class Geometry:
     """The call's axes, merged into runs along which every array is either contiguous or broadcast.
 
-    One run is the width. Another, which kernels tile and sum parameter gradients over, is the rows. The rest are groups.
+    One run is the width. The one that kernels tile, and sum parameter gradients over, is the rows. Others are groups.
     """
 
     shape: Shape

@@ -32,11 +32,15 @@ def device_teams(ctx: mlir.LoweringRuleContext) -> np.ndarray:
 
 @contextlib.contextmanager
 def untyped(avals: Sequence[Any]) -> Iterator[None]:
-    """Traces with no mesh. Lowering can come after the user's `enable_x64` block has ended, so f64 turns it on again."""
+    """Traces with no mesh. Lowering can come after the user's `enable_x64` block, so f64 turns that on again."""
     wide = any(aval.dtype == np.float64 for aval in avals)
     no_mesh = jax.sharding.AbstractMesh((), ())
     with jax.sharding.use_abstract_mesh(no_mesh), jax.enable_x64(wide or jax.config.jax_enable_x64):
         yield
+
+
+def bare_type(array: Any) -> jax.core.ShapedArray:
+    return jax.core.ShapedArray(array.shape, array.dtype)
 
 
 def with_result_shardings(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
@@ -46,7 +50,7 @@ def with_result_shardings(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) 
 def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
     """Lowers `function` on bare shapes and dtypes, so that back ends need know nothing of meshes."""
     with untyped([*ctx.avals_in, *ctx.avals_out]):
-        bare = ctx.replace(avals_in=[jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in])
+        bare = ctx.replace(avals_in=list(map(bare_type, ctx.avals_in)))
         results = mlir.lower_fun(function)(bare, *values)
     ctx.set_tokens_out(bare.tokens_out)
     return with_result_shardings(ctx, results)
@@ -54,8 +58,9 @@ def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, v
 
 def emit_callback(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]) -> Sequence[Any]:
     wide = any(aval.dtype == np.float64 for aval in ctx.avals_out)
+    avals_in: Any = ctx.avals_in
     results, _, checked = callback.emit_python_callback(
-        ctx, function, None, values, ctx.avals_in, ctx.avals_out, has_side_effect=False, returns_token=False
+        ctx, function, None, values, avals_in, ctx.avals_out, has_side_effect=False, returns_token=False
     )
 
     def keep_f64(*arrays: np.ndarray) -> Any:  # It runs on a thread that has not seen the user's `enable_x64`.

@@ -63,7 +63,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, op: Operation) -> list
 
     if op.kind == "backward":
         # The whole shape is the operands', which the cotangents alone may not span.
-        full = full_shape((wanted[name] if name in wanted else a).shape for name, a in named.items())
+        full = full_shape(wanted.get(name, a).shape for name, a in named.items())
         arrays["x"] = jnp.broadcast_to(arrays["x"], full)
         values = bind("tangent", op.spec, arrays | given, [Result(name, a.dtype) for name, a in wanted.items()])
     else:

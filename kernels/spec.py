@@ -13,7 +13,7 @@ Both recompute the statistics from it, which they have to read anyway, so the fo
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -72,7 +72,8 @@ class Operation:
     operands: tuple[str, ...]
     results: tuple[Result, ...]
 
-    def call(self, operands: Iterable[jax.Array | jax.core.ShapedArray | jax.ShapeDtypeStruct], gpu: Gpu) -> "Call":
+    def call(self, operands: Iterable[Any], gpu: Gpu) -> "Call":
+        """For operands, or their types, in the order of `self.operands`."""
         tensors = tuple(Tensor(name, a.shape, a.dtype) for name, a in zip(self.operands, operands, strict=True))
         full = full_shape(t.shape for t in tensors)
         results = tuple(Tensor(r.name, r.shape(full), r.dtype) for r in self.results)

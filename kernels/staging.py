@@ -15,7 +15,7 @@ Rule = Callable[[mlir.LoweringRuleContext, Sequence[Any]], Sequence[Any]]
 
 _staged = Primitive("fusednorm_staged")
 _staged.multiple_results = True
-_staged.def_abstract_eval(lambda *_, rule, results: [jax.core.ShapedArray(r.shape, r.dtype) for r in results])
+_staged.def_abstract_eval(lambda *_, rule, results: list(map(jax_compat.bare_type, results)))
 mlir.register_lowering(_staged, lambda ctx, *values, rule, results: rule(ctx, values))
 
 

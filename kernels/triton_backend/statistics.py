@@ -80,7 +80,9 @@ def tile_sums(x: tl.tuple, g: tl.tuple, shift: tl.tensor, column: tl.tensor, c: 
     d = _deviations(x, shift, column, c)
     if c.sum_dtype == tl.float16:  # Its squares overflow from 256 and vanish below 1e-4.
         unit, inverse = _power_of_two_above(d, c)
-    for i in tl.static_range(c.blocks):
+    zero = tl.full((c.tile_rows, 1), 0, c.compute_dtype)
+    sum_d, sum_dd, sum_g, sum_gd = zero, zero, zero, zero
+    for i in tl.static_range(c.blocks):  # The first block replaces the zeros, since the compiler can't drop a + 0.
         term = (d[i] * inverse if c.sum_dtype == tl.float16 else d[i]).to(c.sum_dtype)
         sum_d = term if i == 0 else sum_d + term
         sum_dd = term * term if i == 0 else sum_dd + term * term
@@ -88,7 +90,6 @@ def tile_sums(x: tl.tuple, g: tl.tuple, shift: tl.tensor, column: tl.tensor, c: 
             sum_g = g[i] if i == 0 else sum_g + g[i]
             sum_gd = g[i] * term if i == 0 else sum_gd + g[i] * term
 
-    zero = tl.full((c.tile_rows, 1), 0, c.compute_dtype)
     if g is not None:
         if c.center:
             sums = tl.reduce((sum_d, sum_dd, sum_g, sum_gd), 1, _add_fours, keep_dims=True)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 @triton.jit
 def coordinate(axis: tl.constexpr) -> tl.tensor:
-    """This program's index along one axis of the work. The grid has one dimension, since CUDA's others end at 65,535."""
+    """This program's index along one axis of the work. The grid is flat, since CUDA's other axes end at 65,535."""
     return tl.program_id(0) // axis.period % axis.size
 
 
