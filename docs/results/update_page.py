@@ -1,0 +1,121 @@
+"""Rewrites the figures and the plot of docs/benchmarks.md from the results files in this folder."""
+
+import pathlib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fusednorm.bench import plot, results, selection
+from fusednorm.bench.results import Row
+from fusednorm.kernels.backends import BACKENDS
+
+FOLDER = pathlib.Path(__file__).parent
+PAGE = FOLDER.parent / "benchmarks.md"
+COST, CPU = FOLDER / "cost-h100.json", FOLDER / "time-cpu.json"
+
+
+def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ["---"] * len(headings), *lines))
+
+
+def _rows(document: dict[str, Any], kind: str, **fields: Any) -> list[Row]:
+    return [row for row in document["rows"] if ({"kind": kind, "status": "ok"} | fields).items() <= row.items()]
+
+
+def _cell(form: str, rows: list[Row]) -> str:
+    return "; ".join(form.format(**row) for row in rows) or "-"
+
+
+def _source(document: dict[str, Any], verb: str) -> str:
+    machine = document["machine"]
+    versions = ", ".join(f"{name} {machine['versions'][name]}" for name in ("jax", "flax", "triton"))
+    return f"{verb} {machine.get('compiled_for', machine['device'])}, with {versions}, by `{document['command']}`."
+
+
+def _programs(cost: dict[str, Any]) -> str:
+    columns = [(phase, name) for phase in ("forward", "training") for name in ("flax", *BACKENDS)]
+    lines = []
+    for first in _rows(cost, "cost", phase="forward", implementation="flax"):
+        found = (_rows(cost, "cost", workload=first["workload"], phase=p, implementation=n) for p, n in columns)
+        cells = [_cell("{bytes_over_least:.2f}x in {launches}", rows) for rows in found]
+        lines.append(["{workload}".format(**first), "{operation} {rows}x{width}".format(**first), *cells])
+    return _table(["Model", "Workload", *(f"{name.title()} {phase}" for phase, name in columns)], lines)
+
+
+def _kernels(cost: dict[str, Any]) -> str:
+    ranges = {
+        "Registers": ("registers", 1),
+        "Spilled bytes": ("spilled_bytes", 1),
+        "KiB in flight per SM": ("bytes_in_flight_per_sm", 1024),
+        "Instructions per element": ("instructions_per_element", 1),
+        "Lanes used, %": ("lanes_used", 0.01),
+    }
+
+    def span(rows: list[Row], field: str, unit: float) -> str:
+        values = [row[field] / unit for row in rows if row["rows"] * row["width"] * 2 >= 64e6]
+        return " to ".join(dict.fromkeys(f"{pick(values):.0f}" for pick in (min, max)))
+
+    kernels = {
+        f"{n.title()} {p}": _rows(cost, "kernel", implementation=n, phase=p)
+        for n in BACKENDS
+        for p in ("forward", "backward")
+    }
+    return _table(
+        ["Kernel", *ranges], ([name, *(span(rows, *r) for r in ranges.values())] for name, rows in kernels.items())
+    )
+
+
+def _blocks(cost: dict[str, Any]) -> str:
+    columns = [(variant, phase) for variant in ("swapped", "fused add") for phase in ("forward", "training")]
+    form = "{bytes_over_flax:.3f}x, {temporary_bytes_over_flax:.3f}x"
+    lines = [
+        [
+            f"{api} {norm}",
+            *(_cell(form, _rows(cost, "block_cost", api=api, norm=norm, variant=v, phase=p)) for v, p in columns),
+        ]
+        for api, norm in dict.fromkeys((row["api"], row["norm"]) for row in _rows(cost, "block_cost"))
+    ]
+    return _table(["Block", *(f"{variant.capitalize()}, {phase}" for variant, phase in columns)], lines)
+
+
+def _stack(cost: dict[str, Any]) -> str:
+    flax, ours = _rows(cost, "compile")
+    return (
+        f"A training step of {ours['layers']} identical layers has {ours['fused_launches']} fused launches, built from "
+        f"{ours['kernels_built']} kernels. With warm kernel caches it traces and compiles in "
+        f"{ours['seconds']:.1f} s, {ours['seconds_over_flax']:.2f} times Flax's {flax['seconds']:.1f} s "
+        f"(measured on {cost['machine']['device']})."
+    )
+
+
+def _fallback(cpu: dict[str, Any]) -> str:
+    lines = []
+    for first in _rows(cpu, "time", implementation="xla", phase="forward"):
+        same = {field: first[field] for field in ("operation", "width", "dtype", "implementation")}
+        own = _rows(cpu, "time", rows=first["rows"], **same)
+        tenth = _rows(cpu, "time", rows=first["rows"] / 10, **same)
+        spread = f"{max(row['spread'] for row in own):.0%}"
+        growth = ", ".join(f"{a['microseconds'] / b['microseconds']:.1f}x" for a, b in zip(own, tenth, strict=False))
+        lines.append([selection.title(first), *(f"{1 / row['speedup']:.2f}x" for row in own), spread, growth or "-"])
+    return _table(["Workload", "Forward", "Backward", "Training", "Spread", "Over a tenth of the rows"], lines)
+
+
+def updated(page: str) -> str:
+    cost, cpu = results.load(COST), results.load(CPU)
+    parts = {
+        "cost source": _source(cost, "Counted from code compiled for an"),
+        "programs": _programs(cost),
+        "kernels": _kernels(cost),
+        "blocks": _blocks(cost),
+        "stack": _stack(cost),
+        "cpu source": _source(cpu, "Measured on a CPU,"),
+        "fallback": _fallback(cpu),
+    }
+    return re.sub(
+        r"(<!-- ([\w ]+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}\n{parts[m[2]]}\n\n{m[3]}", page, flags=re.S
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text()))
+    plot.run(CPU, CPU.with_suffix(".png"), selection.Selection())

@@ -1,0 +1,18 @@
+import pathlib
+import re
+import runpy
+import shlex
+
+from fusednorm.bench import flags
+
+DOCS = pathlib.Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "benchmarks.md").read_text()
+
+
+def test_the_figures_are_those_of_the_results_files():
+    assert runpy.run_path(str(DOCS / "results" / "update_page.py"))["updated"](PAGE) == PAGE
+
+
+def test_the_commands_parse():
+    commands = re.findall(r"fusednorm-bench ([^`\n#]+)", PAGE)
+    assert {flags.parse(shlex.split(command)).command for command in commands} >= {None, "cost", "time", "tune"}
