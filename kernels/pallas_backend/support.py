@@ -12,7 +12,7 @@ OLDEST_JAX = (0, 11)
 # The forward keeps a row in one warpgroup's registers: 128 f32 values a thread, of the 255 that it may have.
 MAX_WIDTH = 16384
 DTYPES = ("bfloat16", "float16", "float32")
-_USE_TRITON = "Triton takes the rest"
+_USE_TRITON = "try implementation='triton'"
 
 
 def missing(call: Call) -> str | None:

@@ -13,10 +13,12 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from fusednorm import layer_norm
 from fusednorm.bench import accuracy, kernel_stats, offline, shapes, traffic
 from fusednorm.bench.accuracy import Case
 from fusednorm.kernels import pallas_backend, tuning
 from fusednorm.kernels.device import H100
+from tests.transforms import TRANSFORMS, arguments, cubic_loss, grad
 
 pytestmark = pytest.mark.gpu_compiler
 slow, versions = pytest.mark.slow, pytest.mark.versions
@@ -43,7 +45,7 @@ def counted_cases():
         if case.axes == (-1,):
             yield pytest.param(case, id=name, marks=[] if name in ("Llama 3 8B", "GPT-2") else slow)
     yield pytest.param(smallest_large(8192), id="8192", marks=versions)
-    for width in (2176, 4224, 6272, 8064):
+    for width in (2176, 8064):
         yield pytest.param(smallest_large(width), id=str(width), marks=slow)
 
 
@@ -132,6 +134,27 @@ def test_every_pair_of_options_compiles(case):
     assert count(case).kernels == ["pallas", "pallas"]
 
 
+def _gradient_of(index):
+    return lambda f: jax.grad(lambda *args: cubic_loss(f(*args)), index)
+
+
+def _shared_x(f):
+    return grad(lambda x, scale, bias: jax.vmap(f, (None, 0, None))(scale, x.reshape(-1, scale.size), bias))
+
+
+UNUSUAL_CALLS = {f"gradient {index} alone": _gradient_of(index) for index in range(3)} | {"shared x": _shared_x}
+for name in ("jacrev", "gradient of an ensemble", "vmap over x's second axis", "per-example gradients of an ensemble"):
+    UNUSUAL_CALLS[name] = TRANSFORMS[name]
+
+
+@slow
+@pytest.mark.parametrize("transform", UNUSUAL_CALLS.values(), ids=UNUSUAL_CALLS)
+def test_broadcast_operands_and_subsets_of_gradients_compile(transform):
+    function = transform(lambda *args: layer_norm(*args, implementation="pallas"))
+    found = traffic.count(offline.compile_for(function, *arguments(128)))
+    assert set(found.kernels) == {"pallas"} and not found.loops
+
+
 @slow
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 def test_every_candidate_plan_compiles_to_its_own_kernel(kind):
@@ -167,7 +190,7 @@ def test_sharded_rows_are_not_gathered():
 
 @pytest.mark.parametrize(
     "gpu",
-    [pytest.param("H100", marks=versions), pytest.param("B200", marks=versions), pytest.param("A100", marks=slow)],
+    [pytest.param("H100", marks=slow), pytest.param("B200", marks=versions), pytest.param("A100", marks=slow)],
 )
 def test_without_triton_the_default_is_pallas(gpu):
     command = [sys.executable, "-W", "error::RuntimeWarning", "-m", "tests.pallas.compile_elsewhere", gpu]

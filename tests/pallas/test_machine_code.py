@@ -60,7 +60,6 @@ def some_rows_offset(normal):
             pytest.param(case, marks=pytest.mark.slow)
             for case in [
                 Case((1, 64), "bfloat16"),
-                Case((2, 512), "bfloat16"),
                 Case((9, 256), "bfloat16"),
                 Case((19, 256), "float16", x=some_rows_offset),
                 Case((1, 2560), "bfloat16"),

@@ -97,7 +97,7 @@ def test_every_parameter_shape_that_broadcasts_is_accepted():
 )
 def test_a_refusal_names_the_cause_and_what_to_use(case, words):
     reasons = refusals(case)
-    assert reasons and all(words in reason and "Triton" in reason for reason in reasons)
+    assert reasons and all(words in reason and "implementation='triton'" in reason for reason in reasons)
 
 
 def test_sums_that_fit_nowhere_are_refused():
