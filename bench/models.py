@@ -106,7 +106,7 @@ def _nnx_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
     class Block(nnx.Module):
         def __init__(self) -> None:
             width, rngs = config.width, nnx.Rngs(0)
-            options = config.linear_options | {"rngs": rngs}
+            options: dict[str, Any] = config.linear_options | {"rngs": rngs}
             self.first, self.second = norm(width, rngs=rngs), norm(width, rngs=rngs)
             self.attention = nnx.MultiHeadAttention(config.heads, width, decode=False, keep_rngs=False, **options)
             self.up, self.down = nnx.Linear(width, 4 * width, **options), nnx.Linear(4 * width, width, **options)
