@@ -79,7 +79,7 @@ class _Planner:
             held = (
                 x_dy_and_g + (1 + self.partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
             )
-            budget = 192.0 if plan.recompute else 160.0
+            budget = 184.0 if self.call.spec.center and "dtotal" in self.sizes else 192.0
         else:
             held = self.word + sum(self.sizes[name] for name in ("scale", "bias") if name in self.by_row) / 4
             budget = 48 if plan.warps == 16 else 160
@@ -111,7 +111,7 @@ class _Planner:
             # Two programs on an SM would write partial sums worth over 6% of a 64 MB step. One adds its two first.
             plan = dataclasses.replace(plan, tile_rows=2, warps=8)
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
-        load = plan.elements_per_thread * self.word if self.contiguous and self.aligned else math.inf
+        load = plan.elements_per_thread * self.word if self.contiguous else math.inf
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
         streamed = [t for t in self.call.operands if t.name in _ACTIVATIONS or t.name in self.by_row]
         tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in streamed)
@@ -148,7 +148,7 @@ class _Planner:
         if resident := list(self.resident(self.usual_elements)):
             return min(resident, key=self.shortcomings)
         # Few large programs keep the forward's rows in L2 for their second reading.
-        return self.looped(128 if self.backward else 512, 2 if self.contiguous else 1)
+        return self.looped(128, 2 if self.contiguous else 4) if self.backward else self.looped(512, 2)
 
     def alternatives(self) -> Iterator[Plan]:
         best = self.best()
