@@ -49,7 +49,8 @@ def _accesses(instructions: list[list[str]], opcodes: tuple[str, ...], bulk: tup
 def _usual_path(sass: str) -> int:
     """The instructions in the loops over global memory, or with no such loop in the whole kernel.
 
-    Loops that touch no global memory are left out: they repeat the sums on rows far from zero, or wait.
+    Loops that touch no global memory repeat the sums on rows far from zero, or wait. They count only if the first
+    round of sums is in one.
     """
     labels: dict[str, int] = {}
     opcodes: list[str] = []
@@ -66,7 +67,9 @@ def _usual_path(sass: str) -> int:
     accesses = {i for i, opcode in enumerate(opcodes) if opcode in _LOADS + _STORES + _BULK_LOADS + _BULK_STORES}
     streaming = {i for loop in loops if accesses.intersection(loop) for i in loop}
     rare = {i for loop in loops if not accesses.intersection(loop) for i in loop}
-    return len((streaming or set(range(len(opcodes)))) - rare)
+    path = streaming or set(range(len(opcodes)))
+    sums_elsewhere = any(opcodes[i] == "SHFL" for i in path - rare)
+    return len(path - rare if sums_elsewhere else path)
 
 
 def analyse(kernel: CompiledKernel, gpu: Gpu) -> KernelStats:
