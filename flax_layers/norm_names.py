@@ -14,8 +14,9 @@ _MATRICES = ("kernel", "weight")
 
 
 def _parts(path: Path) -> Path:
-    """Ported trees are often flat, with keys such as `h.0.ln_1.weight`."""
-    return tuple(part for key in path for part in re.split(r"[./]", key))
+    """Ported trees are often flat, with keys such as `h.0.ln_1.weight`. Orbax ends NNX's paths with `value`."""
+    parts = tuple(part for key in path for part in re.split(r"[./]", key))
+    return parts[:-1] if parts[-1:] == ("value",) else parts
 
 
 def _names_a_norm(name: str) -> bool:

@@ -50,24 +50,17 @@ def _reshard(array: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.sharding.reshard(array, sharding) if sharding.mesh.explicit_axes and own.spec != sharding.spec else array
 
 
-def shard_like(x: jax.Array, array: jax.Array) -> jax.Array:
-    """`array` split as `x` is, so that a sharded parameter comes to the rows instead of splitting them."""
-    return _reshard(array, _joint_sharding([jax.typeof(x)], array.shape).update(mesh=_mesh_of(x, array)))
-
-
-def shard_as_product(array: jax.Array, factors: Sequence[jax.Array]) -> jax.Array:
-    """`array` with the sharding that jnp's arithmetic on `factors` would give, which is Flax's."""
-    return _reshard(array, _joint_sharding([jax.typeof(factor) for factor in factors], array.shape))
+def shard_like(models: Sequence[jax.Array], array: jax.Array) -> jax.Array:
+    """`array`, split over explicit mesh axes as the product of `models` would be."""
+    avals = [jax.typeof(model) for model in models]
+    sharding = _joint_sharding(avals, array.shape)
+    return _reshard(array, sharding.update(mesh=jax.typeof(array).sharding.mesh) if sharding.mesh.empty else sharding)
 
 
 def unsplit(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
     """`array` with `axes` whole on every device."""
     aval = jax.typeof(array)
     return _reshard(array, _joint_sharding([aval], Result("", aval.dtype, axes).shape(aval.shape)))
-
-
-def _mesh_of(*arrays: jax.Array) -> Any:
-    return _joint_sharding([jax.typeof(array) for array in arrays], arrays[0].shape).mesh
 
 
 def fit(array: jax.Array, aval: Any) -> jax.Array:

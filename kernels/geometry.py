@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fusednorm.kernels.spec import Call, Shape
 
+ACTIVATIONS = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
 PARAMETER_GRADIENTS = ("dscale", "dbias")
 
 

@@ -94,11 +94,13 @@ def normalize(
         "kernels take no integer or complex arrays": not all(jnp.issubdtype(d, jnp.floating) for d in all_dtypes),
     }
 
-    aligned = {name: array_types.shard_like(x, array) for name, array in arrays.items()}
+    # Sharded parameters come to the rows, instead of splitting them.
+    activations = [x, arrays.get("residual", x)]
+    aligned = {name: array_types.shard_like(activations, array) for name, array in arrays.items()}
     with jax.named_scope("layer_norm" if center else "rms_norm"):
         if reason := next((reason for reason, holds in beyond_primitives.items() if holds), None):
             backends.settle_for_reference(spec, f"the norm of {x.dtype}{list(x.shape)}", reason)
-            kept = None if mask is None else array_types.shard_like(x, validation.mask(mask, x.shape))
+            kept = None if mask is None else array_types.shard_like(activations, validation.mask(mask, x.shape))
             outputs = reference.forward(
                 Operation("forward", spec, tuple(arrays), tuple(results)),
                 aligned,
@@ -107,4 +109,5 @@ def normalize(
             )
         else:
             outputs = primitives.bind("forward", spec, aligned, results)
-    return array_types.shard_as_product(outputs["y"], list(arrays.values())), outputs.get("total", total)
+    # y is typed as jnp's arithmetic, and so Flax, would type it.
+    return array_types.shard_like(list(arrays.values()), outputs["y"]), outputs.get("total", total)

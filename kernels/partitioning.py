@@ -51,8 +51,11 @@ class _Split:
 
     def partition(self, proposed: Sequence[Tiling]) -> tuple[Callable[..., list[jax.Array]], list[Tiling]]:
         tensors, shape = self.call.operands + self.call.results, self.call.shape
-        leader = next((tiling for t, tiling in zip(tensors, proposed, strict=True) if t.shape == shape), proposed[0])
-        tiling = leader.evenly_for(shape)  # An uneven split pads the last shard, and the padding would enter the sums.
+        # An uneven split pads the last shard, and the padding would enter the sums.
+        even = [tiling.evenly_for(tensor.shape) for tensor, tiling in zip(tensors, proposed, strict=True)]
+        full = [tiling for tensor, tiling in zip(tensors, even, strict=True) if tensor.shape == shape] or even
+        # Follow the array whose rows are split most: slicing the others is free, and gathering it is not.
+        tiling = max(full, key=lambda tiling: math.prod(tiling.whole_along(self.op.spec.axes).tiles))
         if len(self.teams) > 1:
             tiling = self._summable_by_teams(tiling)
 

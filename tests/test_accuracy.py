@@ -194,3 +194,17 @@ def test_one_gradient_alone(backend, wanted):
     _, pull = jax.vjp(lambda v: accuracy.forward(case, **backend)(operands | {wanted: v}), values[wanted])
     (gradient,) = pull({"y": values["dy"], "total": values["dtotal"]})
     assert accuracy.errors(case, {f"d{wanted}": np.asarray(gradient)})[f"d{wanted}"].ok
+
+
+@over(EVERY)
+def test_a_nan_in_x_does_not_reach_dbias(backend):
+    case = Case((2, 5120), "bfloat16")  # Wide enough for Triton's backward to recompute.
+    values = accuracy.inputs(case)
+    values["x"][0, 0] = np.nan
+    assert np.isfinite(jax.jit(accuracy.step(case, **backend))(values)["dbias"]).all()
+
+
+@over(GENERAL)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_native_sums_with_an_f64_result(backend, dtype):
+    assert not accuracy.failures(Case((3, 96), dtype, out_dtype="float64", promote_stats=False), **backend)

@@ -32,7 +32,7 @@ def norms(draw, widths, floats, any_axis):
         param_shape=draw(st.sampled_from([None, param_shape])),
         use_scale=draw(st.booleans()),
         use_bias=draw(st.booleans()),
-        out_dtype=draw(st.sampled_from([None, "float32"])),
+        out_dtype=draw(st.sampled_from([None, *floats[2:]])),
         residual=residual,
         residual_dtype=residual and draw(st.sampled_from([None, "float32"])),
         epsilon=draw(st.sampled_from([1e-6, 1e-2])),

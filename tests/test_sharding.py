@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fusednorm import layer_norm, rms_norm
+from fusednorm import add_rms_norm, layer_norm, rms_norm
 from tests.backends import REFERENCE, TRITON, over
 from tests.transforms import NORMS, TRANSFORMS, assert_close, cubic_loss
 
@@ -191,3 +191,17 @@ def test_partly_manual_with_two_automatic_axes(manual, split):
     with jax.set_mesh(mesh):
         got = jax.jit(train(norm))(*place(args, mesh, (P(), P(), P())))
     assert_close(got, jax.jit(train(NORMS["layer_norm"][1]))(*args))
+
+
+@both
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_residual_that_is_split_more_than_x(backend, kind):
+    mesh = mesh_of(kind, kind)
+    x = draw()[0]
+    with jax.set_mesh(mesh):
+        args = place((x, 2 * x), mesh, (P("data"), P("data", "model")))
+        compiled = jax.jit(lambda *args: add_rms_norm(*args, **backend)).lower(*args).compile()
+        y, total = compiled(*args)
+    assert not collectives(compiled)
+    assert total.sharding.is_equivalent_to(args[1].sharding, 3)
+    assert_close((y, total), add_rms_norm(x, 2 * x))

@@ -1,5 +1,8 @@
 """Every JAX transform gives what it gives on the plain formula."""
 
+import functools
+import random
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -157,3 +160,52 @@ def test_while_loop(backend):
         return jax.jvp(lambda *args: repeat(norm, *args), arguments(), arguments())
 
     assert_close(differentiate(lambda *args: ours(*args, **backend)), differentiate(formula))
+
+
+def mapped_shapes(rng):
+    """Shapes for x, the residual, the scale, the bias and both cotangents, under one or two random `vmap`s."""
+    shape = [rng.choice([1, 2, 5]) for _ in range(rng.choice([1, 2, 3]))]
+    axis = rng.randrange(len(shape))
+    shape[axis] = rng.choice([17, 40])
+    scale, bias = ([size if i == axis or rng.random() < 0.4 else 1 for i, size in enumerate(shape)] for _ in range(2))
+    shapes, levels = [list(s) for s in (shape, shape, scale, bias, shape, shape)], []
+    for _ in range(rng.choice([1, 2])):
+        size = rng.choice([1, 3, 4])
+        in_axes = [rng.choice([None, None, 0, len(s), rng.randint(0, len(s))]) for s in shapes]
+        if in_axes.count(None) == len(in_axes):
+            in_axes[0] = 0
+        for s, position in zip(shapes, in_axes, strict=True):
+            if position is not None:
+                s.insert(position, size)
+        levels.append(tuple(in_axes))
+    return shapes, axis, levels
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_any_operands_mapped_along_any_axes(seed):
+    shapes, axis, levels = mapped_shapes(random.Random(seed))
+    arrays = [np.random.default_rng(i).standard_normal(shape, np.float32) for i, shape in enumerate(shapes)]
+
+    def formula(x, residual, scale, bias):
+        return jax.nn.standardize(x + residual, axis, epsilon=1e-6) * scale + bias, x + residual
+
+    def mapped(norm):
+        def step(*arrays):
+            outputs, pull = jax.vjp(norm, *arrays[:4])
+            return outputs, pull(arrays[4:])
+
+        return jax.jit(functools.reduce(jax.vmap, levels, step))(*arrays)
+
+    assert_close(mapped(functools.partial(add_layer_norm, axis=axis, **TRITON)), mapped(formula))
+
+
+@pytest.mark.parametrize("scale_axis", [0, None])
+def test_a_shared_cotangent_under_vmap_over_the_last_axis(scale_axis):
+    x, scale, bias = arguments()
+
+    def gradients(norm):
+        step = jax.grad(lambda *args: (norm(*args) * bias).sum(), (0, 1, 2))
+        scales = scale if scale_axis is None else x[:, 0]
+        return jax.jit(jax.vmap(step, (1, scale_axis, None)))(x[:, 1].T, scales, bias)
+
+    assert_close(gradients(functools.partial(layer_norm, **TRITON)), gradients(NORMS["layer_norm"][1]))

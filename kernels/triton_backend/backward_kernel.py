@@ -43,7 +43,7 @@ def _afresh(tile: tl.tuple, after: tl.tensor, c: tl.constexpr) -> tl.tuple:
     from them. That saves two registers an element.
     """
     if c.recompute:
-        one = (after * 0 + 1).to(tile[0].dtype)
+        one = tl.minimum(tl.abs(after) + 1, 1.0).to(tile[0].dtype)  # The minimum ignores a NaN.
         fresh = ()
         for i in tl.static_range(c.blocks):
             fresh += (tile[i] * one,)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from fusednorm.kernels.triton_backend.statistics import add_sums, no_sums, row_statistics, standardize, tile_sums
-from fusednorm.kernels.triton_backend.tiles import coordinate, load, load_scale, plus, store
+from fusednorm.kernels.triton_backend.tiles import coordinate, load, load_parameter, load_scale, plus, store
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _looped_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tupl
 @triton.jit
 def _load_parameters(parameters: tl.tuple, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
     scale = load_scale(parameters[0], row, column, c)
-    return (scale,) if c.bias is None else (scale, load(parameters[1], c.bias, row, column, c))
+    return (scale,) if c.bias is None else (scale, load_parameter(parameters[1], c.bias, row, column, c))
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Runs a launch on the CPU in Triton's interpreter, through its private API.
 
-As shipped, that interpreter holds bf16 as integers, truncates casts, sums sequentially and checks no address. This
-module mends those for the length of a run.
+As shipped, that interpreter holds bf16 as integers, truncates casts, sums sequentially, checks no address, and in
+some releases lets a NaN through `minimum`. This module mends those for the length of a run.
 """
 
 import contextlib
@@ -91,6 +91,8 @@ def _interpreting(kernel: Any, memory: Memory) -> Iterator[None]:
             (interpreter, "_get_np_dtype", _numpy_dtype),
             (builder, "cast_impl", _cast),
             (builder, "create_fp_to_fp", _cast),
+            (builder, "create_minnumf", lambda a, b: builder.binary_op(a, b, np.fmin)),
+            (builder, "create_maxnumf", lambda a, b: builder.binary_op(a, b, np.fmax)),
             (builder, "create_masked_load", load),
             (builder, "create_masked_store", lambda to, value, mask, *_: memory.store(to.data, mask.data, value.data)),
             (builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.geometry import ACTIVATIONS, PARAMETER_GRADIENTS, Geometry, Strides
 from fusednorm.kernels.spec import Call, Shape, Tensor
 from fusednorm.kernels.triton_backend import backward_kernel, forward_kernel
 from fusednorm.kernels.triton_backend.plans import Plan
@@ -66,6 +66,14 @@ def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
     return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
 
 
+def _strides(geometry: Geometry, tensor: Tensor) -> Strides:
+    strides = geometry.strides(tensor.shape)
+    if geometry.row_axes or tensor.name not in ACTIVATIONS:
+        return strides
+    # Triton lays a tile out by its alignment, and that sets the order of the sums. So a lone row claims a batch's.
+    return strides._replace(row=geometry.width)
+
+
 def _grid(geometry: Geometry, row_programs: int, column_programs: int) -> tuple[int, dict[str, Any]]:
     """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
     sizes = dict(zip(geometry.group_axes, geometry.groups, strict=True))
@@ -93,7 +101,7 @@ def _launch(
 ) -> Launch:
     geometry, spec = Geometry.of(call), call.spec
     programs, grid_axes = _grid(geometry, *grid)
-    strides = {name: geometry.strides(tensors[name].shape) if name in tensors else None for name in (*inputs, *outputs)}
+    strides = {name: _strides(geometry, tensors[name]) if name in tensors else None for name in (*inputs, *outputs)}
     reach = max(plan.tile_rows * s.row + plan.segment * s.column for s in strides.values() if s)
     last_segment = (geometry.width - 1) % plan.segment + 1
     return Launch(

@@ -8,11 +8,10 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
+from fusednorm.kernels.geometry import ACTIVATIONS, PARAMETER_GRADIENTS, Geometry
 from fusednorm.kernels.plan_choice import choose_plan
 from fusednorm.kernels.spec import Call
 
-_ACTIVATIONS = ("x", "residual", "y", "total", "dy", "dtotal", "dx", "dresidual")
 _ACCESS_BYTES = 16
 _CACHE_LINE_THREADS = 8  # So many accesses fill a cache line.
 _STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
@@ -64,7 +63,7 @@ class _Planner:
         self.sizes = {name: tensor.dtype.itemsize for name, tensor in call.tensors.items()}
         self.by_row = {name for name, tensor in call.tensors.items() if self.geometry.varies_by_row(tensor.shape)}
         self.partial_sums = sum(name in self.sizes and name not in self.by_row for name in PARAMETER_GRADIENTS)
-        self.vector = _ACCESS_BYTES // min(self.sizes[name] for name in _ACTIVATIONS if name in self.sizes)
+        self.vector = _ACCESS_BYTES // min(self.sizes[name] for name in ACTIVATIONS if name in self.sizes)
         self.aligned = (call.width if self.contiguous else self.geometry.rows) % self.vector == 0
         self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
         # Eight warps is the most that leaves each thread 255 registers, which the backward's partial sums need.
@@ -113,7 +112,7 @@ class _Planner:
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
         load = plan.elements_per_thread * self.word if self.contiguous else math.inf
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
-        streamed = [t for t in self.call.operands if t.name in _ACTIVATIONS or t.name in self.by_row]
+        streamed = [t for t in self.call.operands if t.name in ACTIVATIONS or t.name in self.by_row]
         tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in streamed)
         # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
         wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024

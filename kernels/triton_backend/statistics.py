@@ -69,7 +69,7 @@ def _power_of_two_above(d: tl.tuple, c: tl.constexpr) -> tl.tuple:
     largest = tl.abs(d[0])
     for i in tl.static_range(1, c.blocks):
         largest = tl.maximum(largest, tl.abs(d[i]))
-    largest = tl.maximum(tl.reduce(largest, 1, _larger, keep_dims=True), 2.0**-24)
+    largest = tl.maximum(tl.reduce(largest, 1, _larger, keep_dims=True), 2.0**-24).to(tl.float32)
     exponent = (largest * 2).to(tl.int32, bitcast=True) & 0x7F800000
     return exponent.to(tl.float32, bitcast=True), (0x7F000000 - exponent).to(tl.float32, bitcast=True)
 

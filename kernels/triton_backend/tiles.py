@@ -51,18 +51,32 @@ def _inside(row: tl.tensor, column: tl.tensor, height: tl.constexpr, index: tl.c
 
 
 @triton.jit
-def load(array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    """Zeros past the array's edges.
-
-    An array that all rows share is loaded for each, from cache. Loading it once would give it another layout in
-    registers, and cost a trip through shared memory.
-    """
-    height: tl.constexpr = 1 if strides.row == 0 and not c.rows_are_contiguous else c.tile_rows
+def _load_rows(
+    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, height: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
     start = corner(array, strides, row, column, c)
     tile = ()
     for i in tl.static_range(c.blocks):
         tile += (tl.load(start + _offsets(strides, height, i, c), _inside(row, column, height, i, c), other=0.0),)
     return tile
+
+
+@triton.jit
+def load(array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+    """A whole tile, with zeros past the array's edges."""
+    return _load_rows(array, strides, row, column, c.tile_rows, c)
+
+
+@triton.jit
+def load_parameter(
+    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """A tile, or one row that broadcasts over it, whichever gets the activations' layout in registers.
+
+    Any other layout would cost a trip through shared memory, which is more than loading a row again from cache.
+    """
+    height: tl.constexpr = 1 if strides.row == 0 and not c.rows_are_contiguous else c.tile_rows
+    return _load_rows(array, strides, row, column, height, c)
 
 
 @triton.jit
@@ -84,7 +98,7 @@ def load_scale(scale: tl.tensor, row: tl.tensor, column: tl.tensor, c: tl.conste
         for _ in tl.static_range(c.blocks):
             tile += (tl.full((1, c.block), 1, c.compute_dtype),)
     else:
-        stored = load(scale, c.scale, row, column, c)
+        stored = load_parameter(scale, c.scale, row, column, c)
         for i in tl.static_range(c.blocks):
             value = stored[i].to(c.compute_dtype)
             if c.scale_offset != 0:

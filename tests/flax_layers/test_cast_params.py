@@ -204,3 +204,8 @@ def test_f64_needs_x64_mode():
 def test_keep_norms_takes_no_names():
     with pytest.raises(TypeError, match="keep_norms must be True, False or a function"):
         cast_params({}, jnp.bfloat16, keep_norms=["ln_1"])
+
+
+def test_nnx_state_as_orbax_restores_it_without_a_target():
+    norms = {"norm/scale/value", "norm/bias/value", "head/scale/value"}
+    assert kept(tree_of(*norms, "linear/kernel/value", "linear/bias/value")) == norms

@@ -25,7 +25,7 @@ OPTIONS = {
     "residual": [None, "bfloat16", "float32"],
     "promote_stats": [True, False],
     "scale_offset": [0.0, 1.0],
-    "out_dtype": [None, "float32"],
+    "out_dtype": [None, "float32", "float64"],
 }
 
 

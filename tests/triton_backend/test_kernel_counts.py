@@ -10,7 +10,7 @@ from fusednorm.bench import kernel_stats, shapes
 from fusednorm.bench.accuracy import Case
 from fusednorm.kernels import triton_backend
 from fusednorm.kernels.device import A100, B200, H100, L40S
-from fusednorm.kernels.triton_backend import launches, plans
+from fusednorm.kernels.triton_backend import compat, launches, plans
 
 either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 
@@ -96,3 +96,16 @@ def test_native_sums_compile_to_bf16_additions(promote_stats):
     case = dataclasses.replace(shapes.WORKLOADS["GPT-2"], promote_stats=promote_stats)
     (kernel,) = triton_backend.compiled_kernels(shapes.calls(case, H100)["forward"])
     assert bool(re.search(r"H(ADD|FMA)2\S*\.BF16", kernel.sass)) != promote_stats
+
+
+@pytest.mark.parametrize("kind", ["forward", "backward"])
+@pytest.mark.parametrize("width", [100, 768])
+def test_a_lone_row_is_summed_in_the_layout_of_a_batch(width, kind):
+    def layout_of_sums(rows):
+        call = shapes.calls(Case((rows, width), "bfloat16"), H100)[kind]
+        (launch,) = launches.describe(call, plans.plan_for(call))
+        ttgir = compat.compile_alone(launch, H100).asm["ttgir"]
+        name = re.search(r"\}\) : \(tensor<\w+, (#blocked\d*)>", ttgir)[1]
+        return re.search(rf"{name} = (.*)", ttgir)[1]
+
+    assert layout_of_sums(1) == layout_of_sums(255) == layout_of_sums(512)
