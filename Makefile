@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 WORKERS ?= 2
+# Tests start many processes, which would each compile JAX's source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 ifeq ($(DRIVER),)
@@ -9,7 +11,7 @@ ifeq ($(DRIVER),)
   # The GPU compiler's plugin would otherwise complain that it finds no GPU.
   export JAX_PLATFORMS ?= cpu
 else
-  HARDWARE := $(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12)
+  HARDWARE := $(shell [ $(DRIVER) -ge 580 ] && echo cuda13,cost || echo cuda12)
 endif
 INSTALLED := $(VENV)/installed-$(HARDWARE)
 
@@ -21,12 +23,16 @@ ifeq ($(DRIVER)$(shell uname),Linux)
 	$(VENV)/bin/python -m fusednorm.bench cost --short
 endif
 
+# Mosaic GPU compiles for one architecture in a process, so the real GPU gets a run of its own.
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest -q -n $(WORKERS)
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS)
+ifneq ($(DRIVER),)
+	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -k 'triton-gpu or pallas-gpu'
+endif
 
 test-slow: $(INSTALLED)
 	$(VENV)/bin/python -m pip install -q -e '.[examples]'
-	$(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
 
 lint: $(INSTALLED)
 	$(VENV)/bin/python -m pip install -q ruff mypy
@@ -42,4 +48,8 @@ $(INSTALLED): pyproject.toml setup.cfg
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(f"fusednorm needs Python 3.11 or newer, not {sys.version.split()[0]}. Run make with PYTHON=/path/to/one.")'
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -q --no-compile -e '.[test,$(HARDWARE)]'
+ifeq ($(HARDWARE),cuda12)
+	@# Mosaic GPU's reports need a disassembler, which JAX's CUDA 12 extra lacks and Triton brings.
+	cd $(VENV)/lib/python3*/site-packages && ln -sf "$$PWD/triton/backends/nvidia/bin/nvdisasm" nvidia/cuda_nvcc/bin/
+endif
 	touch $@

@@ -70,7 +70,7 @@ def _start(job: Job, name: str, machine: Machine, pool: Executor) -> tuple[Row, 
         return results.skipped(reason), None
     step = accuracy.step(case, **selection.backend_options(name, machine.interpret))
     with jax.enable_x64(case.uses_f64), paths.recorded() as taken:
-        compiled = measure.compile_later(pool, step, shapes.structs(case))
+        compiled = measure.compile_later(pool, step, shapes.structs(case), for_timing=False)
     return {"path": ", ".join(dict.fromkeys(taken))}, compiled
 
 

@@ -62,10 +62,13 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
     def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
         options: dict[str, Any] = dict(epsilon=case.epsilon, dtype=x.dtype, reduction_axes=case.axes)
         layer = nn.LayerNorm if case.center else nn.RMSNorm
-        scale = scale + case.scale_offset if case.scale_offset else scale
         if not has_vector_parameters(case):
             standardized: Any = nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x)
-            return (standardized * scale + bias).astype(x.dtype)
+            return (standardized * (scale + case.scale_offset) + bias).astype(x.dtype)
+        if case.scale_offset and not case.center:  # As Gemma writes it. XLA fuses less if the layer gets 1 + scale.
+            standardized = nn.RMSNorm(use_scale=False, **options | {"dtype": scale.dtype}).apply({}, x)
+            return (standardized * (scale + case.scale_offset)).astype(x.dtype)
+        scale = scale + case.scale_offset if case.scale_offset else scale
         parameters = {"scale": scale} | ({} if bias is None else {"bias": bias})
         return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)
 

@@ -37,7 +37,9 @@ class Runner(NamedTuple):
         return jax.block_until_ready(self.as_jax(self.calls[0]()))
 
 
-def compile_later(pool: Executor, function: Callable[..., Any], *arguments: Any) -> Future[jax.stages.Compiled]:
+def compile_later(
+    pool: Executor, function: Callable[..., Any], *arguments: Any, for_timing: bool = True
+) -> Future[jax.stages.Compiled]:
     """Lowers now, in this thread's contexts, and leaves XLA's part to the pool. The future holds either's error."""
     try:
         # A new function, because JAX would reuse an earlier lowering, whatever plan is in force now.
@@ -46,7 +48,7 @@ def compile_later(pool: Executor, function: Callable[..., Any], *arguments: Any)
         failure: Future[jax.stages.Compiled] = Future()
         failure.set_exception(error)
         return failure
-    return pool.submit(lowered.compile, COMPILER_OPTIONS)
+    return pool.submit(lowered.compile, COMPILER_OPTIONS if for_timing else None)
 
 
 def copies(input_bytes: int, machine: Machine) -> int:

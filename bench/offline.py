@@ -51,7 +51,7 @@ def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100) -> jax
         sharding = getattr(leaf, "sharding", None)
         if isinstance(sharding, jax.sharding.NamedSharding) and sharding.mesh.size > 1:
             return leaf
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.sharding.SingleDeviceSharding(first))
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.sharding.make_single_device_sharding(first))
 
     with jax.default_device(first):
         return jax.jit(function).lower(*jax.tree.map(place, arguments))

@@ -55,12 +55,12 @@ def workloads(chosen: Selection, machine: Machine) -> list[Workload]:
 
 
 def _contestants(case: Case, chosen: Selection, machine: Machine) -> list[Contestant]:
-    """The most wanted first, since time may run out. PyTorch's compiler is the slowest by far."""
+    """The most wanted first, since time may run out: our first mode, the peers, and then our other modes."""
     names = chosen.implementations or ((*backends.BACKENDS, *PEERS) if machine.gpu else ("xla",))
     modes = chosen.in_modes(case, selection.ALL_MODES if machine.gpu else ("default",))
     ours = [Contestant(name, mode) for mode in modes for name in names if name in selection.OURS]
     peers = [Contestant(name, case) for name in PEERS if name in names]
-    rest = sorted(ours + peers, key=lambda c: (c.name == "torch", c.name not in PEERS and c.case != modes[0]))
+    rest = sorted(ours + peers, key=lambda c: c.name not in PEERS and c.case != modes[0])
     return [Contestant(name, case) for name in BASELINES] + rest
 
 

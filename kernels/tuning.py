@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.metadata
 import json
+import math
 import os
 import pathlib
 import re
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 
 from fusednorm.kernels import atomic_file
 from fusednorm.kernels.device import Gpu
-from fusednorm.kernels.geometry import Geometry
+from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
 from fusednorm.kernels.spec import Call
 
 FORMAT = "fusednorm-tuning"
@@ -52,16 +53,22 @@ def fingerprint(gpu: Gpu) -> str:
 
 
 def key(call: Call) -> str:
-    """What calls that share a plan have in common. Never the row count: a row's bits must not depend on its batch."""
+    """What calls that share a plan have in common. Not the row count: a row's bits must not depend on its batch."""
     geometry, spec, tensors = Geometry.of(call), call.spec, call.tensors
     words = ["layer_norm" if spec.center else "rms_norm", call.kind, f"width={call.width}"]
-    words.append("contiguous" if geometry.rows_are_contiguous else "strided")
+    if geometry.rows_are_contiguous:
+        words.append("contiguous")
+    else:  # Tiles then run across rows, so few or unaligned rows have other plans.
+        size, alignment = min(1 << (geometry.rows - 1).bit_length(), 8192), math.gcd(geometry.rows, 8)
+        words.append(f"strided={size}/{alignment}")
     if any(geometry.varies_by_row(tensors[name].shape) for name in ("scale", "bias", "dbias") if name in tensors):
         words.append("per-row-parameters")
     if not spec.use_fast_variance:
         words.append("two-pass")
     words.append(f"sums={call.sum_dtype}")
-    return " ".join(words + [f"{name}={tensors[name].dtype}" for name in sorted(tensors)])
+    # A sharded call widens its parameter gradients, and must still find its plan.
+    typed = [name if name in PARAMETER_GRADIENTS else f"{name}={tensors[name].dtype}" for name in sorted(tensors)]
+    return " ".join(words + typed)
 
 
 @contextlib.contextmanager

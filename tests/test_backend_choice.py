@@ -100,3 +100,10 @@ offline.compile_for(fusednorm.rms_norm, jax.ShapeDtypeStruct((8, 100), "float32"
 
 def test_importing_does_not_import_triton():
     assert processes.run("import sys, fusednorm; print('triton' in sys.modules)").strip() == "False"
+
+
+@pytest.mark.parametrize(("version", "conflicts"), [("3.7.1", False), ("3.9.0", True)])
+def test_an_old_jax_triton_with_a_new_triton_is_named_as_the_cause(monkeypatch, version, conflicts):
+    monkeypatch.setattr(compat, "_takes_backend_options", lambda: False)
+    monkeypatch.setattr(compat.triton, "__version__", version)
+    assert ("triton<3.8" in (compat.version_conflict() or "")) == conflicts

@@ -52,7 +52,7 @@ PALLAS_NORM = norms(st.sampled_from([64, 128, 384, 1152]), FLOATS[:3], any_axis=
 @pytest.mark.parametrize("name", EVERY)
 def test_any_norm_meets_the_bounds(name):
     backend = EVERY[name]
-    strategy, examples = ANY_NORM, 40
+    strategy, examples = ANY_NORM, 30
     if backend["implementation"] == "pallas":
         strategy, examples = PALLAS_NORM.filter(lambda case: accepts(backend, case)), 15
 

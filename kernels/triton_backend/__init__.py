@@ -17,15 +17,19 @@ def _import_fault(interpret: bool) -> str | None:
     try:
         compat = importlib.import_module(f"{__name__}.compat")
     except Exception as error:
-        return f"Triton does not import ({type(error).__name__}: {error})"
-    return None if interpret else compat.launcher_fault()
+        return f"Triton does not import ({type(error).__name__}: {error}). {_INSTALL}"
+    if interpret:
+        return None
+    try:
+        return compat.version_conflict()
+    except Exception as error:
+        return f"jax-triton does not import ({type(error).__name__}: {error}). {_INSTALL}"
 
 
 def missing(call: Call) -> str | None:
     if call.gpu.compute_capability < 80:
         return f"Triton needs compute capability 8.0, and {call.gpu.name} has {call.gpu.compute_capability / 10}"
-    fault = _import_fault(call.spec.interpret)
-    return fault and f"{fault}. {_INSTALL}"
+    return _import_fault(call.spec.interpret)
 
 
 def refusal(call: Call) -> str | None:

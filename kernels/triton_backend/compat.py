@@ -44,12 +44,11 @@ def _takes_backend_options() -> bool:
     return "backend_options" in inspect.signature(jax_triton.triton_call).parameters
 
 
-def launcher_fault() -> str | None:
-    """Why jax-triton can't launch kernels here."""
-    try:
-        _takes_backend_options()
-    except Exception as error:
-        return f"jax-triton does not import ({type(error).__name__}: {error})"
+def version_conflict() -> str | None:
+    """Imports jax-triton, so it raises if that is missing or broken."""
+    # pip allows this pair, but it can't be told which PTX to emit, and would fail only once the program runs.
+    if not _takes_backend_options() and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8):
+        return f"jax-triton 0.3 can't drive Triton {triton.__version__}. Upgrade it, or run: pip install 'triton<3.8'"
     return None
 
 

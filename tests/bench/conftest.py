@@ -24,7 +24,7 @@ class Outcome:
 
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
-    """Runs a command line, on the CPU even beside a GPU, and reads its results file."""
+    """Runs a command line, on the CPU, and reads its results file."""
     monkeypatch.setattr(measure, "_MOST_ROUNDS", 3)
     monkeypatch.setattr(machine, "use_only_cpu", lambda: None)
     monkeypatch.setattr(machine, "detect", machine.cpu)

@@ -96,7 +96,7 @@ def test_flax_and_tokamax_are_given_the_same_operation(operation, monkeypatch):
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("name", ["GPT-2", "Llama 3 8B"])
+@pytest.mark.parametrize("name", ["GPT-2", "Llama 3 8B", "Gemma 3 27B"])
 def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch):
     case, moved = shapes.WORKLOADS[name], []
 

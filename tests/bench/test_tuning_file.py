@@ -5,7 +5,7 @@ import os
 import pytest
 
 from fusednorm.bench import selection, shapes
-from fusednorm.kernels import atomic_file, tuning
+from fusednorm.kernels import atomic_file, backends, tuning
 from fusednorm.kernels.device import A100, H100
 
 CHOICE = tuning.Choice("pallas", {"triton": {"warps": 8}})
@@ -50,6 +50,22 @@ def test_key_tells_apart_what_needs_its_own_plan():
     changes += [{"param_dtype": "float16"}, {"promote_stats": False}, {"use_fast_variance": False}]
     changes += [{"operation": name} for name in selection.NORMS[1:]]
     assert len({tuning.key(call_of(**change)) for change in changes}) == len(changes)
+
+
+def test_a_shard_that_widens_its_gradients_has_the_same_key():
+    call = call_of(kind="backward", param_dtype="bfloat16")
+    wide = tuple(t._replace(dtype=call.spec.compute_dtype) if t.name != "dx" else t for t in call.results)
+    assert wide != call.results
+    assert tuning.key(dataclasses.replace(call, results=wide)) == tuning.key(call)
+
+
+def test_calls_with_one_key_have_the_same_candidates():
+    candidates = {}
+    for rows in (2, 16, 24, 150**2, 383**2, 8192, 16384, 589824):
+        call = call_of(kind="backward", operation="layer_norm_axis0", rows=rows, width=128)
+        plans = backends.load("triton").candidate_plans(call)
+        assert candidates.setdefault(tuning.key(call), plans) == plans
+    assert len(candidates) < 8
 
 
 def test_a_trial_ends_with_its_block():

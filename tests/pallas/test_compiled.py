@@ -49,7 +49,7 @@ def counted_cases():
         yield pytest.param(smallest_large(width), id=str(width), marks=slow)
 
 
-@pytest.mark.parametrize("case", counted_cases())
+@pytest.mark.parametrize("case", list(counted_cases()))
 def test_counts(case):
     is_large = np.prod(case.shape) >= 2**25
     forward, training, least = count(case, training=False), count(case), shapes.least_bytes(case)
@@ -129,7 +129,7 @@ def pairwise_cover():
 
 
 @slow
-@pytest.mark.parametrize("case", pairwise_cover(), ids=str)
+@pytest.mark.parametrize("case", list(pairwise_cover()), ids=str)
 def test_every_pair_of_options_compiles(case):
     assert count(case).kernels == ["pallas", "pallas"]
 
