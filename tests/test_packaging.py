@@ -56,4 +56,4 @@ def test_an_installed_copy_runs_the_example_and_the_benchmark(source, tmp_path):
     assert str(site) in run(sys.executable, "-c", program, **outside)
     command = [site / "bin/fusednorm-bench"] if source == "wheel" else [sys.executable, "-m", "fusednorm.bench"]
     for step in ("check", "time"):
-        assert "layer_norm" in run(*command, step, "--shape", "8x128", "--operation", "layer_norm", **outside)
+        assert "8x128" in run(*command, step, "--shape", "8x128", "--operation", "layer_norm", **outside)

@@ -18,7 +18,6 @@ _STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
 _LEAST_THREADS = 128  # A warp for each of an SM's four schedulers.
 _LEAST_LANES_USED = 0.85
 _MOST_BLOCKS = 16  # More compile slowly, and make long chains of native sums.
-_SCRATCH_BYTES = 10 * 1024  # Shared memory that a program's reductions and changes of layout may need.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +69,8 @@ class _Planner:
         self.most_threads = 256 if self.backward else 512
         # Fewer spread each row's shuffles over too little work, and more leave too few warps to hide them.
         self.usual_elements = (24 if self.backward else 32) // self.word
+        if "residual" in self.sizes and call.gpu.warps_per_sm < 64:
+            self.usual_elements //= 2  # Here ptxas would spill a little of two inputs to fit another program.
 
     def fits(self, plan: Plan) -> bool:
         """Whether what a thread holds while the sums are exchanged leaves room for addresses and temporaries."""
@@ -117,7 +118,8 @@ class _Planner:
         # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
         wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024
         buffers = min(1 + math.ceil(wanted / (programs * tile_bytes)), 8)  # One is in use while the others fill.
-        buffers = min(buffers, (self.call.gpu.shared_memory // programs - _SCRATCH_BYTES) // tile_bytes)
+        scratch = 2048 + plan.tile_rows * plan.block * 4 * self.word  # For reductions, and a block's change of layout.
+        buffers = min(buffers, (self.call.gpu.shared_memory // programs - scratch) // tile_bytes)
         # Asynchronous copies need aligned addresses, and a single buffer overlaps nothing.
         stages = buffers + 1 if self.aligned and buffers > 1 else 1
         plan = dataclasses.replace(plan, stages=stages, programs_per_sm=programs)
