@@ -130,14 +130,14 @@ def test_shard_map(backend, kind, options):
     ours, formula = NORMS["layer_norm"]
     mesh = mesh_of(kind, kind)
     rows = P("data") if "axis_names" in options else P("data", "model")
-    norm = jax.shard_map(
-        lambda *a: ours(*a, **backend), mesh=mesh, in_specs=(rows, P(), P()), out_specs=rows, **options
-    )
+    mapped = jax.shard_map(mesh=mesh, in_specs=(rows, P(), P()), out_specs=rows, **options)
     with jax.set_mesh(mesh):
         args = place(draw(), mesh, (P("data", "model"), P(), P()))
-        compiled = jax.jit(train(norm)).lower(*args).compile()
+        compiled = jax.jit(train(mapped(lambda *a: ours(*a, **backend)))).lower(*args).compile()
+        plain = jax.jit(train(mapped(formula))).lower(*args).compile()
     assert_close(compiled(*args), jax.jit(train(formula))(*draw()))
-    assert collectives(compiled) == {"all-reduce"}
+    # That is one all-reduce, but JAX 0.10 itself gathers explicit axes on the way into a partly manual map.
+    assert collectives(compiled) == collectives(plain)
 
 
 @both

@@ -79,7 +79,9 @@ class _Planner:
             held = (
                 x_dy_and_g + (1 + self.partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
             )
-            budget = 184.0 if self.call.spec.center and "dtotal" in self.sizes else 192.0
+            # LayerNorm's extra sums leave no room for another input, or for masks on both rows and columns.
+            two_masks = plan.tile_rows > 1 and plan.segment != self.call.width
+            budget = 184.0 if self.call.spec.center and ("dtotal" in self.sizes or two_masks) else 192.0
         else:
             held = self.word + sum(self.sizes[name] for name in ("scale", "bias") if name in self.by_row) / 4
             budget = 48 if plan.warps == 16 else 160

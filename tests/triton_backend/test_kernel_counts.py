@@ -53,7 +53,7 @@ def test_benchmark_shapes(case):
 
 @pytest.mark.slow
 @either_norm
-@pytest.mark.parametrize("width", [384, 896, 2176, 3584, 5120, 6272, 8192, 8320, 10240, 12160, 12416, 16256])
+@pytest.mark.parametrize("width", [384, 1664, 2176, 4096, 5120, 6272, 8192, 8320, 10240, 12160, 12416, 16256])
 def test_a_sample_of_widths(width, center):
     check_counts(rows_of(width, center), H100)
 
