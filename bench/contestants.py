@@ -66,7 +66,8 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
             standardized: Any = nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x)
             return (standardized * (scale + case.scale_offset) + bias).astype(x.dtype)
         if case.scale_offset and not case.center:  # As Gemma writes it. XLA fuses less if the layer gets 1 + scale.
-            standardized = nn.RMSNorm(use_scale=False, **options | {"dtype": scale.dtype}).apply({}, x)
+            options["dtype"] = scale.dtype
+            standardized = nn.RMSNorm(use_scale=False, **options).apply({}, x)
             return (standardized * (scale + case.scale_offset)).astype(x.dtype)
         scale = scale + case.scale_offset if case.scale_offset else scale
         parameters = {"scale": scale} | ({} if bias is None else {"bias": bias})
