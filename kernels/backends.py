@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
-from fusednorm.kernels import jax_compat, partial_sums, reference, tuning
+from fusednorm.kernels import device, jax_compat, partial_sums, reference, tuning
 from fusednorm.kernels.compiled import CompiledKernel
 from fusednorm.kernels.geometry import Geometry
 from fusednorm.kernels.spec import Arrays, Call, NormSpec, Operation
@@ -23,11 +23,13 @@ logger = logging.getLogger("fusednorm")
 BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.kernels.pallas_backend"}
 # Over 16 times the widest norm that we know of in a model. Past it one program per row would leave most SMs idle.
 MAX_WIDTH = 2**20
+# An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
+SMALL_BYTES = 8 * 2**20
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Backend(Protocol):
-    """A module with these functions. The first four run a call, and the rest serve `fusednorm-bench`.
+    """A module with these functions. The first five run a call, and the rest serve `fusednorm-bench`.
 
     Its calls are not empty and have adjacent normalized axes, along which every array has its full size.
     """
@@ -37,6 +39,9 @@ class Backend(Protocol):
 
     def refusal(self, call: Call) -> str | None:
         """Why the kernels don't cover this call."""
+
+    def joins_cuda_graphs(self) -> bool:
+        """Whether XLA can capture its launches, with the versions that are installed."""
 
     def forward(self, call: Call, arrays: Arrays) -> Arrays: ...
 
@@ -103,7 +108,7 @@ def run(backend: Backend, call: Call, *operands: jax.Array) -> list[jax.Array]:
     wide = at_full_width(call)
     arrays = {t.name: jnp.broadcast_to(a, t.shape) for t, a in zip(wide.operands, operands, strict=True)}
     values = (backend.forward if call.kind == "forward" else backend.backward)(wide, arrays)
-    return list(partial_sums.finish(values, call.results).values())
+    return list(partial_sums.finish(values, call.results, call.gpu).values())
 
 
 def _candidates(call: Call) -> Iterator[str]:
@@ -112,6 +117,14 @@ def _candidates(call: Call) -> Iterator[str]:
         return
     first = call.spec.preferred or tuning.tuned_backend(call)
     yield from sorted(BACKENDS, key=lambda name: name != first)
+
+
+def _too_small(backend: Backend, call: Call) -> str | None:
+    """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
+    spec = call.spec
+    if spec.differentiated or spec.preferred or needs_kernel(spec) or call.tensors["x"].nbytes >= SMALL_BYTES:
+        return None
+    return None if backend.joins_cuda_graphs() else "the call is small, and this version can't join a CUDA graph"
 
 
 @functools.cache
@@ -132,11 +145,13 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
         backend = load(name)
         if fault := backend.missing(wide):
             faults.append(f"{name}: {fault}")
-        elif reason := backend.refusal(wide):
+        elif reason := backend.refusal(wide) or _too_small(backend, call):
             reasons.append(f"{name}: {reason}")
         else:
             try:
-                lowered = jax_compat.lower_untyped(functools.partial(run, backend, call), ctx, values)
+                # Mosaic GPU takes its architecture from the default device, and XLA aborts if that is wrong.
+                with jax.default_device(device.target(ctx.module_context.backend)):
+                    lowered = jax_compat.lower_untyped(functools.partial(run, backend, call), ctx, values)
             except Exception as error:
                 fault = f"its kernel failed to compile ({type(error).__name__}: {error})"
                 if needs_kernel(call.spec):

@@ -38,12 +38,19 @@ L40S = Gpu("NVIDIA L40S", 89, 142)
 INTERPRETED = Gpu("interpreter", 90, 2)
 
 
-def target_gpu() -> Gpu | None:
-    """The default device if it is a GPU, as when compiling for one that is not here, or else the first local GPU."""
+def target(client: Any = None) -> Any:
+    """The CUDA device to compile for, which need not be here, or None. `client` is that of a program being lowered."""
     default = jax.config.jax_default_device
+    if getattr(client, "platform", None) == "gpu" and getattr(default, "client", None) is not client:
+        return (client.local_devices() or client.devices())[0]
     if getattr(default, "platform", None) == "gpu":
-        return Gpu.of(default)
+        return default
     try:
-        return Gpu.of(jax.local_devices(backend="cuda")[0])
+        return jax.local_devices(backend="cuda")[0]
     except RuntimeError:
         return None
+
+
+def target_gpu(client: Any = None) -> Gpu | None:
+    found = target(client)
+    return found and Gpu.of(found)

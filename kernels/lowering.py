@@ -11,7 +11,9 @@ from fusednorm.kernels.spec import Call, Operation
 
 
 def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: bool) -> Sequence[Any]:
-    gpu = device.INTERPRETED if op.spec.interpret else device.target_gpu() if on_cuda else None
+    gpu = (
+        device.INTERPRETED if op.spec.interpret else device.target_gpu(ctx.module_context.backend) if on_cuda else None
+    )
     call = op.call(ctx.avals_in, gpu or device.INTERPRETED)
     if reason := _nothing_to_fuse(call):
         backends.logger.info("%s: xla, because %s", call, reason)

@@ -85,6 +85,7 @@ def normalize(
         implementation=validation.implementation(implementation),
         preferred=validation.preferred_implementation(),
         interpret=bool(interpret),
+        sm_margin=validation.sm_margin(),
     )
     all_dtypes = wide + [array.dtype for array in arrays.values()]
     beyond_primitives = {

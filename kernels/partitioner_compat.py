@@ -22,7 +22,6 @@ from fusednorm.kernels.tiling import Tiling
 
 SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
 _MOST_CALLBACKS = 2  # An interpreted backward of looped rows has two launches.
-_partitioners: dict[str, "_Partitioner"] = {}  # JAX holds them weakly, and programs with one key share one.
 
 
 def _decode(sharding: Any, rank: int, count: int) -> Tiling:
@@ -97,13 +96,10 @@ def emit_partitioned(
     ctx: mlir.LoweringRuleContext, values: Sequence[Any], partition: Partition, rule: str, key: str | None
 ) -> list[Any]:
     """`key` must cover all that the shards' code depends on. None makes the call unlike any other."""
-    partitioner = _Partitioner(ctx, partition)
-    if key is None:
-        key = uuid.uuid4().hex
-        ctx.module_context.add_keepalive(partitioner)
-    else:
-        partitioner = _partitioners.setdefault(key, partitioner)
-    custom_partitioning._sharding_callbacks[key.encode()] = partitioner
+    key = key or uuid.uuid4().hex
+    # JAX holds them weakly. Programs with one key share one, which lives as long as any of them.
+    partitioner = custom_partitioning._sharding_callbacks.setdefault(key.encode(), _Partitioner(ctx, partition))
+    ctx.module_context.add_keepalive(partitioner)
 
     result_types = [ir.RankedTensorType.get(a.shape, mlir.dtype_to_ir_type(a.dtype)) for a in ctx.avals_out]
     call = hlo.CustomCallOp(

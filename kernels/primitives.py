@@ -33,12 +33,13 @@ def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core
 
 def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
     arrays = dict(zip(op.operands, primals, strict=True))
-    outputs = bind("forward", op.spec, arrays, op.results)
+    spec = dataclasses.replace(op.spec, differentiated=True)
+    outputs = bind("forward", spec, arrays, op.results)
     kept = {"x": outputs.get("total", arrays["x"])}
     if "scale" in arrays:
         kept["scale"] = arrays["scale"]
     moving = {f"d{name}": t for name, t in zip(op.operands, tangents, strict=True) if type(t) is not ad.Zero}
-    moved = bind("tangent", op.spec, kept | moving, [Result(f"d{r.name}", r.dtype) for r in op.results])
+    moved = bind("tangent", spec, kept | moving, [Result(f"d{r.name}", r.dtype) for r in op.results])
     return list(outputs.values()), [array_types.fit(moved[f"d{name}"], jax.typeof(y)) for name, y in outputs.items()]
 
 

@@ -40,6 +40,8 @@ class NormSpec:
     implementation: str | None = None  # Forced: never falls back.
     preferred: str | None = None  # From the environment: tried first.
     interpret: bool = False
+    sm_margin: int = 0  # From the environment: SMs that persistent kernels leave to others.
+    differentiated: bool = False  # Part of a derivative, or the forward that goes with one.
 
 
 class Tensor(NamedTuple):
@@ -101,6 +103,10 @@ class Call:
     @property
     def width(self) -> int:
         return math.prod(self.shape[axis] for axis in self.spec.axes)
+
+    @property
+    def persistent_sms(self) -> int:
+        return max(1, self.gpu.sm_count - self.spec.sm_margin)
 
     @property
     def normalized_dtype(self) -> np.dtype:

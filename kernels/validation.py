@@ -14,6 +14,7 @@ from fusednorm.kernels.spec import Shape
 
 IMPLEMENTATIONS = ("triton", "pallas", "xla")
 PREFERENCE_VARIABLE = "FUSEDNORM_IMPLEMENTATION"
+MARGIN_VARIABLE = "FUSEDNORM_SM_MARGIN"
 
 
 def array(name: str, value: Any) -> jax.Array:
@@ -73,6 +74,15 @@ def implementation(value: Any, source: str = "implementation") -> str | None:
 
 def preferred_implementation() -> str | None:
     return implementation(os.environ.get(PREFERENCE_VARIABLE) or None, PREFERENCE_VARIABLE)
+
+
+def sm_margin() -> int:
+    text = os.environ.get(MARGIN_VARIABLE, "").strip() or "0"
+    if not text.isdecimal():
+        raise ValueError(
+            f"{MARGIN_VARIABLE} must be a whole number of SMs, but got {text!r}. Use one such as 16, or leave it unset."
+        )
+    return int(text)
 
 
 def inexact_dtype(name: str, value: Any, default: np.dtype) -> np.dtype:

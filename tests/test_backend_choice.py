@@ -19,7 +19,7 @@ pytestmark = pytest.mark.versions
 
 
 def lowered(width=256, **options):
-    x = jax.ShapeDtypeStruct((8, width), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((2**16, width), jnp.bfloat16)
     return offline.lower(lambda x: rms_norm(x, **options), x)
 
 
@@ -36,7 +36,7 @@ def forget_warnings():
 def test_the_default_is_triton_and_says_so(caplog):
     with caplog.at_level(logging.INFO, "fusednorm"):
         assert kernels() == ["triton"]
-    assert "rms_norm forward of bfloat16[8, 256]: triton, because" in caplog.text
+    assert "rms_norm forward of bfloat16[65536, 256]: triton, because" in caplog.text
 
 
 @on_cuda
@@ -65,7 +65,7 @@ def break_the_compiler(monkeypatch):
 
 
 def age_the_gpu(monkeypatch):
-    monkeypatch.setattr(device, "target_gpu", lambda: device.Gpu("Tesla V100", 70, 80))
+    monkeypatch.setattr(device, "target_gpu", lambda client: device.Gpu("Tesla V100", 70, 80))
     return "Tesla V100"
 
 

@@ -7,10 +7,10 @@ import dataclasses
 
 from fusednorm.kernels.compiled import CompiledKernel
 from fusednorm.kernels.pallas_backend import plans
-from fusednorm.kernels.pallas_backend.support import missing, refusal
+from fusednorm.kernels.pallas_backend.support import joins_cuda_graphs, missing, refusal
 from fusednorm.kernels.spec import Arrays, Call
 
-__all__ = ["backward", "candidate_plans", "compiled_kernels", "forward", "missing", "refusal"]
+__all__ = ["backward", "candidate_plans", "compiled_kernels", "forward", "joins_cuda_graphs", "missing", "refusal"]
 
 
 def forward(call: Call, arrays: Arrays) -> Arrays:

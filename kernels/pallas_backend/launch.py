@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from fusednorm.kernels import staging
+from fusednorm.kernels import partial_sums, staging
 from fusednorm.kernels.pallas_backend import backward_kernel, forward_kernel, interpreter
 from fusednorm.kernels.pallas_backend.plans import Schedule
 from fusednorm.kernels.pallas_backend.tiles import Ref
@@ -49,9 +49,11 @@ class Buffer:
         index[geometry.row_axes] = program if self._is_partial else slice(None)
         return ref.at[tuple(index[run] for run in self._runs)] if self._runs else ref
 
-    def finish(self, value: jax.Array) -> jax.Array:
-        total = value.sum(self._summed_axes) if self._summed_axes else value
-        return total.astype(self._tensor.dtype).reshape(self._tensor.shape)
+    @property
+    def result(self) -> Tensor:
+        """What is left of it after the last sum."""
+        shape = tuple(1 if axis in self._summed_axes else size for axis, size in enumerate(self.type.shape))
+        return self._tensor._replace(shape=shape)
 
 
 class Launch:
@@ -111,4 +113,6 @@ def run(schedule: Schedule, arrays: Arrays) -> Arrays:
         values: Sequence = staging.host_call(_interpreted(schedule), operands, [b.type for b in launch.results])
     else:
         values = launch.kernel()(*operands)
-    return {buffer.type.name: buffer.finish(value) for buffer, value in zip(launch.results, values, strict=True)}
+    written = {buffer.type.name: value for buffer, value in zip(launch.results, values, strict=True)}
+    summed = partial_sums.finish(written, [buffer.result for buffer in launch.results], schedule.call.gpu)
+    return {name: summed[name].reshape(shape) for name, shape, _ in schedule.call.results}

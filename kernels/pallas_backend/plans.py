@@ -218,7 +218,7 @@ class Schedule:
     def programs_per_group(self) -> int:
         if not self.plan.programs_per_sm:
             return self.whole_tiles
-        share = self._resident * self.call.gpu.sm_count // math.prod(self.geometry.groups)
+        share = self._resident * self.call.persistent_sms // math.prod(self.geometry.groups)
         return max(1, min(share, self.whole_tiles))
 
     @property

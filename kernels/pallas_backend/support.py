@@ -30,6 +30,10 @@ def missing(call: Call) -> str | None:
     return None
 
 
+def joins_cuda_graphs() -> bool:
+    return jax.__version_info__ >= (0, 12)
+
+
 def refusal(call: Call) -> str | None:
     geometry = Geometry.of(call)
     for tensor in call.tensors.values():

@@ -36,6 +36,12 @@ def refusal(call: Call) -> str | None:
     return None
 
 
+def joins_cuda_graphs() -> bool:
+    from fusednorm.kernels.triton_backend import compat
+
+    return compat.joins_cuda_graphs()
+
+
 def _run(call: Call, arrays: Arrays) -> Arrays:
     from fusednorm.kernels.triton_backend import compat, interpreter, launches
 
@@ -48,7 +54,7 @@ def _run(call: Call, arrays: Arrays) -> Arrays:
         else:
             values = compat.launch_on_gpu(launch, call.gpu, *inputs)
         arrays |= {tensor.name: value for tensor, value in zip(outputs, values, strict=True)}
-    return partial_sums.finish(arrays, call.results)
+    return partial_sums.finish(arrays, call.results, call.gpu)
 
 
 forward = backward = _run

@@ -1,7 +1,9 @@
 """What differs between releases of Triton and jax-triton, or is private to them, on the way to a GPU."""
 
 import functools
+import importlib
 import inspect
+import os
 import pathlib
 import re
 import subprocess
@@ -24,6 +26,8 @@ from fusednorm.kernels.triton_backend.launches import Launch
 LANGUAGE_LOCK = threading.RLock()
 # jax-triton has no optional arguments. It turns the scalar 1 into a constant, which takes no room in the launch.
 _ABSENT = 1
+_CACHE_VARIABLE = "TRITON_CACHE_DIR"
+_KEPT_KERNELS = 64  # Of each kind, at about 100 KB each.
 # The oldest PTX for each architecture. Triton would emit its newest, which an older ptxas or driver rejects.
 _PTX_VERSIONS = {80: 80, 86: 80, 87: 80, 89: 80, 90: 80, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
 
@@ -37,11 +41,34 @@ def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
 
 
 @functools.cache
+def _jax_triton() -> Any:
+    """Importing it empties or deletes TRITON_CACHE_DIR, which it never uses and the process's other Triton users do."""
+    before = os.environ.get(_CACHE_VARIABLE)
+    try:
+        return importlib.import_module("jax_triton")
+    finally:
+        if before is None:
+            os.environ.pop(_CACHE_VARIABLE, None)
+        else:
+            os.environ[_CACHE_VARIABLE] = before
+
+
+@functools.cache
 def _takes_backend_options() -> bool:
     """True from jax-triton 0.4."""
-    import jax_triton
+    return "backend_options" in inspect.signature(_jax_triton().triton_call).parameters
 
-    return "backend_options" in inspect.signature(jax_triton.triton_call).parameters
+
+def joins_cuda_graphs() -> bool:
+    """XLA captures only the kind of custom call that jax-triton 0.4 emits, and only from JAX 0.12."""
+    return _takes_backend_options() and jax.__version_info__ >= (0, 12)
+
+
+def _forget_old_kernels(kernel: Any) -> None:
+    """jax-triton keeps all that it compiles. A lowered program holds its own copy, so this costs only a recompile."""
+    cache = getattr(kernel, "_jT_kernel_cache", None) or getattr(_jax_triton().triton_lib, "_COMPILED_KERNEL_CACHE", {})
+    for key in [key for key in list(cache) if key[0] is kernel][:-_KEPT_KERNELS]:
+        del cache[key]
 
 
 def version_conflict() -> str | None:
@@ -57,18 +84,19 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
 
     def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
         with LANGUAGE_LOCK:  # jax-triton compiles as it lowers.
-            return jax_compat.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
+            lowered = jax_compat.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
+            _forget_old_kernels(launch.kernel)
+        return lowered
 
     return staging.stage(lower, arrays, [tensor for tensor in launch.outputs if tensor])
 
 
 def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
-    import jax_triton
-
     # Outputs can't be left out, so an absent one is a single element that the kernel never touches.
     types = [jax.ShapeDtypeStruct(*(t[1:] if t else ((1,), "float32"))) for t in launch.outputs]
     options, present = _options(launch, gpu), iter(arrays)
-    results = jax_triton.triton_call(
+    results = _jax_triton().triton_call(
+        *launch.sizes,
         *(next(present) if tensor else _ABSENT for tensor in launch.inputs),
         kernel=launch.kernel,
         grid=launch.programs,
@@ -86,16 +114,18 @@ def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array
 
 def compile_alone(launch: Launch, gpu: Gpu) -> Any:
     """With the signature, alignment and options that jax-triton gives it."""
-    names = launch.kernel.arg_names[:-1]
+    sizes = dict(zip(launch.kernel.arg_names, launch.sizes, strict=False))
+    names = launch.kernel.arg_names[len(sizes) : -1]
     tensors = dict(zip(names, launch.inputs + launch.outputs, strict=True))
     absent = {name: _ABSENT for name in names[: len(launch.inputs)] if tensors[name] is None}
-    signature = {name: f"*{triton_dtype(tensor.dtype if tensor else 'float32')}" for name, tensor in tensors.items()}
-    constants = absent | {"c": Constants(launch.constants)}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names) if name not in absent}
+    signature = {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
+    signature |= {name: f"*{triton_dtype(tensor.dtype if tensor else 'float32')}" for name, tensor in tensors.items()}
+    constants = absent | {name: 1 for name, size in sizes.items() if size == 1} | {"c": Constants(launch.constants)}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names, len(sizes)) if name not in absent}
     source = ASTSource(launch.kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     options = _options(launch, gpu)
     with LANGUAGE_LOCK, tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = cache  # jax-triton 0.3 points Triton's own at the working directory.
+        triton.knobs.cache.dir = cache  # Leaves the user's own cache alone.
         return triton.compile(source, target=GPUTarget("cuda", gpu.compute_capability, 32), options=options)
 
 

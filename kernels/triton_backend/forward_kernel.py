@@ -7,15 +7,23 @@ import triton
 import triton.language as tl
 
 from fusednorm.kernels.triton_backend.statistics import add_sums, no_sums, row_statistics, standardize, tile_sums
-from fusednorm.kernels.triton_backend.tiles import coordinate, load, load_parameter, load_scale, plus, store
+from fusednorm.kernels.triton_backend.tiles import (
+    coordinate,
+    load,
+    load_parameter,
+    load_scale,
+    plus,
+    run_time_sizes,
+    store,
+)
 
 
 @triton.jit
-def _load_total(inputs: tl.tuple, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
+def _load_total(inputs: tl.tuple, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr) -> tl.tuple:
     """What gets normalized: x, or the rounded x + residual."""
-    tile = load(inputs[0], c.x, row, column, c)
+    tile = load(inputs[0], c.x, row, column, n, c)
     if c.residual is not None:
-        exact = plus(tile, load(inputs[1], c.residual, row, column, c), c)
+        exact = plus(tile, load(inputs[1], c.residual, row, column, n, c), c)
         tile = ()
         for i in tl.static_range(c.blocks):
             tile += (exact[i].to(c.normalized_dtype),)
@@ -29,17 +37,17 @@ def _held_sums(tile: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _looped_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    inputs, row = source
+    inputs, row, n = source
     sums = no_sums(c)
     for column in range(0, c.width, c.segment):
-        sums = add_sums(sums, tile_sums(_load_total(inputs, row, column, c), None, shift, column, c))
+        sums = add_sums(sums, tile_sums(_load_total(inputs, row, column, n, c), None, shift, column, c))
     return sums
 
 
 @triton.jit
-def _load_parameters(parameters: tl.tuple, row: tl.tensor, column: tl.tensor, c: tl.constexpr) -> tl.tuple:
-    scale = load_scale(parameters[0], row, column, c)
-    return (scale,) if c.bias is None else (scale, load_parameter(parameters[1], c.bias, row, column, c))
+def _load_parameters(parameters: tl.tuple, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr) -> tl.tuple:
+    scale = load_scale(parameters[0], row, column, n, c)
+    return (scale,) if c.bias is None else (scale, load_parameter(parameters[1], c.bias, row, column, n, c))
 
 
 @triton.jit
@@ -50,10 +58,11 @@ def _store_outputs(
     parameters: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
+    n: tl.tuple,
     c: tl.constexpr,
 ) -> None:
     if c.total is not None:
-        store(outputs[1], c.total, row, column, x, c)
+        store(outputs[1], c.total, row, column, x, n, c)
     xhat = standardize(x, statistics, c)
     y = ()
     for i in tl.static_range(c.blocks):
@@ -64,11 +73,13 @@ def _store_outputs(
         if c.bias is not None:
             value += parameters[1][i].to(c.compute_dtype)
         y += (value,)
-    store(outputs[0], c.y, row, column, y, c)
+    store(outputs[0], c.y, row, column, y, n, c)
 
 
 @triton.jit
 def fusednorm_forward(
+    row_units: tl.tensor,
+    row_programs: tl.tensor,
     x: tl.tensor,
     residual: tl.tensor,
     scale: tl.tensor,
@@ -77,18 +88,19 @@ def fusednorm_forward(
     total: tl.tensor,
     c: tl.constexpr,
 ) -> None:
-    row = coordinate(c.row_programs).to(c.row_dtype) * c.tile_rows
+    n = run_time_sizes(row_units, row_programs, c)
+    row = coordinate(c.row_programs, n).to(c.row_dtype) * c.tile_rows
     if c.segment >= c.width:
-        tile = _load_total((x, residual), row, 0, c)
+        tile = _load_total((x, residual), row, 0, n, c)
         if c.parameters_first:
-            parameters = _load_parameters((scale, bias), row, 0, c)
+            parameters = _load_parameters((scale, bias), row, 0, n, c)
         statistics = row_statistics(_held_sums, tile, c)
         if not c.parameters_first:
-            parameters = _load_parameters((scale, bias), row, 0, c)
-        _store_outputs((y, total), tile, statistics, parameters, row, 0, c)
+            parameters = _load_parameters((scale, bias), row, 0, n, c)
+        _store_outputs((y, total), tile, statistics, parameters, row, 0, n, c)
     else:
-        statistics = row_statistics(_looped_sums, ((x, residual), row), c)
+        statistics = row_statistics(_looped_sums, ((x, residual), row, n), c)
         for column in range(0, c.width, c.segment):
-            tile = _load_total((x, residual), row, column, c)
-            parameters = _load_parameters((scale, bias), row, column, c)
-            _store_outputs((y, total), tile, statistics, parameters, row, column, c)
+            tile = _load_total((x, residual), row, column, n, c)
+            parameters = _load_parameters((scale, bias), row, column, n, c)
+            _store_outputs((y, total), tile, statistics, parameters, row, column, n, c)

@@ -117,7 +117,7 @@ def run_programs(launch: Launch, memory: Memory, programs: Iterable[int]) -> Non
     constants = Constants(launch.constants, wrap=lambda value: value)
     builder = interpreter.interpreter_builder
     with _interpreting(launch.kernel, memory):
-        arguments = []
+        arguments = [_tensor(np.array(size, np.int64), tl.int64) for size in launch.sizes]
         for tensor in launch.inputs + launch.outputs:
             pointer = tensor and tl.pointer_type(triton_dtype(tensor.dtype))
             arguments.append(tensor and _tensor(np.array(memory.address(tensor.name), np.uint64), pointer))

@@ -11,11 +11,20 @@ from fusednorm.kernels.triton_backend import backward_kernel, forward_kernel
 from fusednorm.kernels.triton_backend.plans import Plan
 
 _INT32_LIMIT = 2**31
+_ONE, _ROWS, _ROW_PROGRAMS = range(3)  # As `tiles.run_time_sizes` returns them.
+
+
+class Scaled(NamedTuple):
+    """A constant times a size that is known only at run time."""
+
+    factor: int
+    by: int = _ONE
 
 
 class GridAxis(NamedTuple):
-    size: int
-    period: int  # How many programs in a row have the same index along it.
+    size: Scaled
+    period: Scaled  # How many programs in a row have the same index along it.
+    is_outermost: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Launch:
     kernel: Any
     programs: int
     plan: Plan
+    sizes: tuple[int, int]  # The kernel's first arguments.
     inputs: tuple[Tensor | None, ...]  # In the kernel's order, with None for an argument that it won't touch.
     outputs: tuple[Tensor | None, ...]
     constants: dict[str, Any]
@@ -48,7 +58,7 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
         kernel = backward_kernel.fusednorm_statistics
         launches.append(_launch(kernel, call, plan, tensors, ("x", "scale", "dy"), ("statistics",), (tiles, 1), {}))
 
-    resident = call.gpu.sm_count * plan.programs_per_sm
+    resident = call.persistent_sms * plan.programs_per_sm
     row_programs = max(1, min(tiles, resident // (segments * math.prod(geometry.groups))))
     constants = {"sums_dscale": False, "sums_dbias": False}
     constants["scale_by_row"] = "scale" in tensors and geometry.varies_by_row(tensors["scale"].shape)
@@ -66,27 +76,42 @@ def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
     return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
 
 
-def _strides(geometry: Geometry, tensor: Tensor) -> Strides:
+def _strides(geometry: Geometry, tensor: Tensor) -> Any:
+    """`Strides` of `Scaled`: those of axes outside the rows grow with the number of rows or of partial sums."""
     strides = geometry.strides(tensor.shape)
-    if geometry.row_axes or tensor.name not in ACTIVATIONS:
-        return strides
-    # Triton lays a tile out by its alignment, and that sets the order of the sums. So a lone row claims a batch's.
-    return strides._replace(row=geometry.width)
+    if not geometry.row_axes and tensor.name in ACTIVATIONS:
+        # Triton lays a tile out by its alignment, and that sets the order of the sums. So a lone row claims a batch's.
+        strides = strides._replace(row=geometry.width)
+    rows = math.prod(tensor.shape[axis] for axis in geometry.row_axes)
+
+    def scaled(stride: int, run: tuple[int, ...]) -> Scaled:
+        if rows == 1 or not stride or run >= geometry.row_axes:
+            return Scaled(stride)
+        return Scaled(stride // rows, _ROWS if rows == geometry.rows else _ROW_PROGRAMS)
+
+    groups: Any = tuple(map(scaled, strides.groups, geometry.group_axes))
+    return Strides(groups, Scaled(strides.row), scaled(strides.column, geometry.width_axes))  # type: ignore[arg-type]
 
 
 def _grid(geometry: Geometry, row_programs: int, column_programs: int) -> tuple[int, dict[str, Any]]:
     """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
-    sizes = dict(zip(geometry.group_axes, geometry.groups, strict=True))
-    sizes |= {geometry.row_axes: row_programs, geometry.width_axes: column_programs}
-    axes, programs = {}, 1
+    sizes = dict(zip(geometry.group_axes, map(Scaled, geometry.groups), strict=True))
+    sizes |= {geometry.row_axes: Scaled(1, _ROW_PROGRAMS), geometry.width_axes: Scaled(column_programs)}
+    outermost = min(run for run, size in sizes.items() if size != Scaled(1))
+    axes, period = {}, Scaled(1)
     for run in sorted(sizes, reverse=True):
-        axes[run] = GridAxis(sizes[run], programs)
-        programs *= sizes[run]
-    return programs, {
+        axes[run] = GridAxis(sizes[run], period, run == outermost)
+        period = Scaled(period.factor * sizes[run].factor, period.by or sizes[run].by)
+    return period.factor * row_programs, {
         "groups": tuple(axes[run] for run in geometry.group_axes),
         "row_programs": axes[geometry.row_axes],
         "column_programs": axes[geometry.width_axes],
     }
+
+
+def _row_unit(geometry: Geometry) -> int:
+    """Where accesses run across rows, the rows' number sets their width. Few cases, as each is a kernel of its own."""
+    return 1 if geometry.rows_are_contiguous else next(unit for unit in (8, 4, 1) if geometry.rows % unit == 0)
 
 
 def _launch(
@@ -102,12 +127,14 @@ def _launch(
     geometry, spec = Geometry.of(call), call.spec
     programs, grid_axes = _grid(geometry, *grid)
     strides = {name: _strides(geometry, tensors[name]) if name in tensors else None for name in (*inputs, *outputs)}
-    reach = max(plan.tile_rows * s.row + plan.segment * s.column for s in strides.values() if s)
+    in_elements = [geometry.strides(tensors[name].shape) for name in strides if name in tensors]
+    reach = max(plan.tile_rows * s.row + plan.segment * s.column for s in in_elements)
     last_segment = (geometry.width - 1) % plan.segment + 1
     return Launch(
         kernel,
         programs,
         plan,
+        (geometry.rows // _row_unit(geometry), grid[0]),
         tuple(map(tensors.get, inputs)),
         tuple(map(tensors.get, outputs)),
         dict(
@@ -123,7 +150,8 @@ def _launch(
             row_dtype="int32"
             if geometry.rows < _INT32_LIMIT // 2
             else "int64",  # A pipelined loop counts past its end.
-            rows=geometry.rows,
+            row_unit=_row_unit(geometry),
+            is_ragged=geometry.rows % plan.tile_rows != 0 or not geometry.rows_are_contiguous,
             rows_are_contiguous=geometry.rows_are_contiguous,
             width=geometry.width,
             tile_rows=plan.tile_rows,

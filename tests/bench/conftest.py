@@ -91,6 +91,9 @@ class ScriptedBackend:
     def refusal(self, call):
         return self.reason
 
+    def joins_cuda_graphs(self):
+        return True
+
     def candidate_plans(self, call):
         return self.plans
 

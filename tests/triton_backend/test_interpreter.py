@@ -14,6 +14,8 @@ from fusednorm.kernels.triton_backend import candidate_plans, interpreter, launc
 from fusednorm.kernels.triton_backend.memory import KernelFault, Memory
 from tests.backends import TRITON
 
+ONE = launches.Scaled(1)
+
 
 def last_launch(case, kind):
     call = shapes.calls(case, INTERPRETED)[kind]
@@ -29,9 +31,9 @@ def blank_inputs(launch):
 @pytest.mark.parametrize(
     ("constants", "changes", "message"),
     [
-        ({"rows": 8}, {}, "out of bounds: load of element 5120 of x"),
+        ({}, {"sizes": (8, 2)}, "out of bounds: load of element 5120 of x"),
         ({}, {"programs": 1}, "of y is never stored"),
-        ({}, {"programs": 3}, "stored twice"),
+        ({"row_programs": launches.GridAxis(ONE, ONE, False)}, {}, "stored twice"),
         ({}, {"programs": 2**31}, "CUDA takes grids"),
         ({}, {"plan": plans.Plan(1, 1024, 1, warps=64)}, "CUDA takes up to 1024 threads"),
     ],
