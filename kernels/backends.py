@@ -25,6 +25,7 @@ BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.k
 MAX_WIDTH = 2**20
 # An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
 SMALL_BYTES = 8 * 2**20
+_TOO_SMALL = "the call is small, and this version can't join a CUDA graph"
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -124,7 +125,7 @@ def _too_small(backend: Backend, call: Call) -> str | None:
     spec = call.spec
     if spec.differentiated or spec.preferred or needs_kernel(spec) or call.tensors["x"].nbytes >= SMALL_BYTES:
         return None
-    return None if backend.joins_cuda_graphs() else "the call is small, and this version can't join a CUDA graph"
+    return None if backend.joins_cuda_graphs() else _TOO_SMALL
 
 
 @functools.cache
@@ -141,12 +142,14 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
     wide = at_full_width(call)
     reasons: list[str] = []
     faults: list[str] = []
+    chosen = False  # The reference is wanted, so another back end's fault costs nothing.
     for name in _candidates(wide):
         backend = load(name)
         if fault := backend.missing(wide):
             faults.append(f"{name}: {fault}")
         elif reason := backend.refusal(wide) or _too_small(backend, call):
             reasons.append(f"{name}: {reason}")
+            chosen |= reason == _TOO_SMALL
         else:
             try:
                 # Mosaic GPU takes its architecture from the default device, and XLA aborts if that is wrong.
@@ -164,6 +167,6 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
                 logger.info("%s: %s%s, because %s", call, name, " interpreted" * call.spec.interpret, why)
                 return lowered
     settle_for_reference(call.spec, call, "; ".join(faults + reasons))
-    if faults:
+    if faults and not chosen:
         _warn_once(f"fusednorm is running unfused on this GPU. {'; '.join(faults)}.")
     return lower_reference(ctx, values, op)

@@ -53,6 +53,7 @@ def decode(norm):
     return step
 
 
+@pytest.mark.filterwarnings("error:fusednorm")
 @pytest.mark.parametrize("norm", [layer_norm, lambda x: add_rms_norm(x, x * x)[0]], ids=["plain", "residual"])
 def test_a_decoding_step_is_one_cuda_graph(norm):
     assert thunks.is_one_cuda_graph(decode(norm), TOKEN, WEIGHTS)
