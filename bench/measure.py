@@ -19,8 +19,9 @@ from fusednorm.bench.results import Row
 
 Key = TypeVar("Key", bound=Hashable)
 
-# Kernels in a CUDA graph may overlap, and then their durations no longer add up to the time taken.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": ""}
+# Kernels overlap in a CUDA graph, and under programmatic dependent launch, where one starts early and waits for the one
+# before. Their durations then add up to more than the time taken.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": "", "xla_gpu_enable_pdl": False}
 _MOST_CALLS = 32  # In a sample. Inputs too small to fill the rotation rely on the flush before it.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
 

@@ -1,9 +1,11 @@
 import functools
 import itertools
+import pathlib
 
+import jax
 import pytest
 
-from fusednorm.bench import machine, measure, timers
+from fusednorm.bench import machine, measure, offline, timers
 from fusednorm.bench.machine import Machine
 from fusednorm.bench.measure import Runner
 from fusednorm.kernels.device import H100
@@ -14,6 +16,22 @@ from fusednorm.kernels.device import H100
 def test_jax_still_has_the_cupti_binding():
     assert timers.cupti()._cupti_init.__doc__ == "_cupti_init() -> None"
     assert timers.cupti()._cupti_get_timings.__doc__.endswith("(finalize: bool = True) -> list[tuple[str, float]]")
+
+
+@pytest.mark.versions
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("options", [measure.COMPILER_OPTIONS, {}], ids=["device time", "defaults"])
+def test_kernels_overlap_by_default_but_not_for_device_time(options, tmp_path):
+    def chain(x):
+        for _ in range(6):  # XLA puts no graph round fewer than five.
+            x = jax.lax.optimization_barrier(x + 1)
+        return x
+
+    lowered = offline.lower(chain, jax.ShapeDtypeStruct((4096,), "float32"))
+    lowered.compile(options | {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": ".*"})
+    ptx, thunks = ("".join(map(pathlib.Path.read_text, tmp_path.glob(name))) for name in ("*.ptx", "*thunk_sequence*"))
+    assert ptx and thunks
+    assert ("griddepcontrol" in ptx, "CommandBuffer" in thunks) == (not options, not options)
 
 
 def test_device_time_adds_up_the_kernels_in_seconds(cupti):
