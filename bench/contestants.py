@@ -1,5 +1,6 @@
 """The contestants that run under JAX: our back ends, Flax, tokamax, and the copy that is the roof."""
 
+import dataclasses
 import functools
 import importlib
 import math
@@ -16,6 +17,7 @@ from fusednorm.bench import measure, shapes
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.measure import Runner
 from fusednorm.bench.shapes import Forward
+from fusednorm.kernels import device
 from fusednorm.kernels.spec import Arrays
 
 PHASES = ("forward", "backward", "training")
@@ -79,14 +81,29 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
     return _after_add(jax.checkpoint(norm, policy=is_sum, prevent_cse=False) if save_sums else norm)
 
 
+def _tokamax_norm() -> Callable[..., jax.Array]:
+    """On a GPU, the kernel that `tokamax.layer_norm` would pick, set up as in tokamax's own benchmark.
+
+    By default it writes y over x, so XLA would first copy the x that we keep. The public function has no such option,
+    and runs XLA's code if it is handed a kernel as its `implementation`.
+    """
+    public = import_peer("tokamax").layer_norm
+    if device.target_gpu() is None:
+        return public
+    offered = import_peer("tokamax._src.ops.normalization.api").IMPLEMENTATIONS
+    if "triton" not in offered:
+        raise UnavailableError("tokamax can't import its Triton kernels")
+    return dataclasses.replace(offered["triton"], input_output_alias=False)
+
+
 def tokamax_forward(case: Case) -> Forward:
-    tokamax = import_peer("tokamax")
+    layer_norm = _tokamax_norm()
 
     def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
         options = dict(axis=case.axes[0], epsilon=case.epsilon, subtract_mean=case.center)
         if not has_vector_parameters(case):
-            return (tokamax.layer_norm(x, None, None, **options) * (scale + case.scale_offset) + bias).astype(x.dtype)
-        return tokamax.layer_norm(x, scale, bias, scale_offset=case.scale_offset, **options)
+            return (layer_norm(x, None, None, **options) * (scale + case.scale_offset) + bias).astype(x.dtype)
+        return layer_norm(x, scale, bias, scale_offset=case.scale_offset, **options)
 
     return _after_add(norm)
 
@@ -110,7 +127,8 @@ def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Cal
     saving = measure.compile_later(pool, save, shapes.operands(inputs[0]))
     pulling = measure.compile_later(pool, pull, structure[0][1], cotangents(inputs[0])) if structure else saving
     return lambda: Runner(
-        [functools.partial(pulling.result(), saving.result()(shapes.operands(v)), cotangents(v)) for v in inputs]
+        [functools.partial(pulling.result(), saving.result()(shapes.operands(v)), cotangents(v)) for v in inputs],
+        program=pulling.result(),
     )
 
 
@@ -120,7 +138,7 @@ def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Execut
     function = forward if phase == "forward" else shapes.training_step(forward)
     arguments = [shapes.operands(values) if phase == "forward" else values for values in inputs]
     compiled = measure.compile_later(pool, function, arguments[0])
-    return lambda: Runner([functools.partial(compiled.result(), values) for values in arguments])
+    return lambda: Runner([functools.partial(compiled.result(), v) for v in arguments], program=compiled.result())
 
 
 def enter(forward: Forward, inputs: Sequence[Arrays], pool: Executor, for_backward: Forward | None = None) -> Entry:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fusednorm.bench import results
+from fusednorm.bench import results, timers, traffic
 from fusednorm.bench.accuracy import Error
 from fusednorm.bench.budget import Budget
 from fusednorm.bench.machine import Machine
@@ -24,6 +24,7 @@ Key = TypeVar("Key", bound=Hashable)
 COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": "", "xla_gpu_enable_pdl": False}
 _MOST_CALLS = 32  # In a sample. Inputs too small to fill the rotation rely on the flush before it.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
+_LONGEST_NAME = 80  # Of a kernel. PyTorch's mangled ones run to several lines.
 
 
 class Runner(NamedTuple):
@@ -33,6 +34,7 @@ class Runner(NamedTuple):
     calls: Sequence[Callable[[], Any]]
     wait: Callable[[Any], object] = jax.block_until_ready
     as_jax: Callable[[Any], Any] = lambda outputs: outputs
+    program: jax.stages.Compiled | None = None
 
     def outputs(self) -> Any:
         return jax.block_until_ready(self.as_jax(self.calls[0]()))
@@ -61,6 +63,19 @@ def verdict(errors: Mapping[str, Error]) -> Row:
         f"{name} is off by {error.value:.2g}, over {error.bound:.2g}" for name, error in errors.items() if not error.ok
     ]
     return results.failed(f"wrong result: {'; '.join(wrong)}") if wrong else results.ok()
+
+
+def work_done(runner: Runner, least_bytes: int, machine: Machine) -> Row:
+    """What one call launches and moves on a GPU, so that a contestant that is slow for some extra work shows it."""
+    row: Row = {}
+    if machine.timer is timers.device_time:
+        launched = timers.kernels_of(lambda: runner.wait(runner.calls[0]()))
+        row["kernels"] = [name[:_LONGEST_NAME] for name, _ in launched]
+    if machine.gpu and runner.program:
+        counted = traffic.count(runner.program)
+        row["bytes_over_least"] = counted.bytes / least_bytes
+        row["copy_bytes"] = sum(launch.bytes for launch in counted.launches if launch.opcode == "copy")
+    return row
 
 
 @functools.lru_cache(maxsize=1)

@@ -102,8 +102,14 @@ _TIME = {"us": _figure("microseconds", "{:,.1f}"), "spread": _figure("spread", "
 def times(title: str, rows: Sequence[Row]) -> Parts:
     rates = {"GB/s": _figure("gb_per_s", "{:,.1f}"), "of roof": _figure("roof_share", "{:.0%}")}
     figures = _TIME | rates | {"over Flax": _figure("speedup", "{:.2f}x")}
+    if any("kernels" in row for row in rows):
+        figures["launches"] = lambda row: str(len(row["kernels"]))
+        figures["bytes over\nthe least"] = _figure("bytes_over_least", "{:.2f}x")
+    copiers = ", ".join(f"{_who(row)} {row['phase']}" for row in _ok(rows) if row.get("copy_bytes"))
+    warning = f"  XLA added a memcpy to {copiers}. Device time leaves it out, and the wall clock does not."
     return [
         _table(title, _ok(rows), {"phase": _figure("phase"), "implementation": _who}, figures),
+        Text(warning, "yellow") if copiers else None,
         *_notes(rows, _who),
         "",
     ]

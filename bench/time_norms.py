@@ -131,11 +131,13 @@ def _outcomes(
             try:
                 runners[contestant] = entry(phase)
                 outcomes[contestant] = _checked(contestant, runners[contestant], inputs)
+                outcomes[contestant] |= measure.work_done(runners[contestant], least[phase], machine)
             except Exception as error:
                 outcomes[contestant] = results.failed(error)
                 machine.raise_if_lost(f"{contestant.name} on {case}")
         runners = {key: runner for key, runner in runners.items() if outcomes[key]["status"] == "ok"}
-        yield phase, outcomes | measure.race(runners, least[phase], machine, racing_seconds)
+        timed = measure.race(runners, least[phase], machine, racing_seconds)
+        yield phase, {key: outcome | timed.get(key, {}) for key, outcome in outcomes.items()}
 
 
 def rows(workload: Workload, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:

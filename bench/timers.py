@@ -20,13 +20,18 @@ def cupti() -> Any:
     return mosaic_gpu._mosaic_gpu_ext
 
 
-def device_time(work: Callable[[], object]) -> float:
-    """The sum of the durations of the kernels that ran, whichever library launched them. Memcpys don't count."""
+def kernels_of(work: Callable[[], object]) -> list[tuple[str, float]]:
+    """The name and the milliseconds of each kernel that ran, whichever library launched it. Memcpys are not seen."""
     cupti()._cupti_init()
     try:
         work()
     finally:
         kernels = cupti()._cupti_get_timings(False)  # Stays attached: detaching CUPTI again and again can crash it.
+    return kernels
+
+
+def device_time(work: Callable[[], object]) -> float:
+    kernels = kernels_of(work)
     if not kernels or min(milliseconds for _, milliseconds in kernels) <= 0:
         raise RuntimeError(f"CUPTI saw no kernel, or lost a kernel's time: {kernels[:3]}")
     return sum(milliseconds for _, milliseconds in kernels) / 1e3

@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import sys
 import types
@@ -68,6 +69,49 @@ def test_missing_and_failing_peers_are_rows(bench, gpu, scripted, monkeypatch):
     assert "torch is not installed" in run.out
 
 
+@dataclasses.dataclass(frozen=True)
+class TokamaxKernel:
+    """As in tokamax 0.0.12 to 0.0.18, it writes over its input unless it is told not to."""
+
+    input_output_alias: bool | None = None
+
+    def __call__(self, x, scale, offset, **options):
+        aliases = {} if self.input_output_alias is False else {0: 0}
+        return jax.ffi.ffi_call("norm", jax.ShapeDtypeStruct(x.shape, x.dtype), input_output_aliases=aliases)(x, scale)
+
+
+def test_tokamax_is_not_made_to_copy_its_input(monkeypatch):
+    api = types.SimpleNamespace(IMPLEMENTATIONS={"triton": TokamaxKernel()})
+    monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=TokamaxKernel()))
+    monkeypatch.setitem(sys.modules, "tokamax._src.ops.normalization.api", api)
+    case = shapes.WORKLOADS["GPT-2"]
+
+    def aliases():
+        forward = jax.jit(contestants.tokamax_forward(case))
+        return "output_operand_alias<" in forward.lower(shapes.operands(shapes.structs(case))).as_text()
+
+    assert aliases()
+    monkeypatch.setattr(device, "target_gpu", lambda: device.H100)
+    assert not aliases()
+    api.IMPLEMENTATIONS.clear()
+    with pytest.raises(contestants.UnavailableError, match="Triton kernels"):
+        aliases()
+
+
+def test_rows_show_a_contestants_extra_work(bench, gpu, scripted, monkeypatch):
+    def layer_norm(x, scale, offset, **options):  # Writing into an argument makes XLA copy it first.
+        y = fusednorm.rms_norm(x, scale, implementation="xla")
+        return jax.lax.fori_loop(0, len(x), lambda row, out: out.at[row].set(y[row]), x)
+
+    monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
+    run = bench(f"time {SMALL} --implementation triton tokamax")
+    (ours,), (peer,) = (run.rows("time", phase="forward", implementation=name) for name in ("triton", "tokamax"))
+    assert (ours["copy_bytes"], peer["copy_bytes"] // (20 * 128 * 2)) == (0, 2)
+    assert peer["bytes_over_least"] > ours["bytes_over_least"] + 1
+    assert "XLA added a memcpy to tokamax forward" in run.out
+    assert run.rows("time", phase="training", implementation="triton")[0]["kernels"] == ["triton", "triton"]
+
+
 @pytest.mark.slow
 def test_peers_that_are_installed_run(bench):
     run = bench("time --shape 20x128 --operation add_layer_norm --implementation tokamax torch")
@@ -129,7 +173,7 @@ def test_a_shape_too_large_is_a_row(bench, gpu, monkeypatch):
 
 
 def test_an_interrupted_run_keeps_its_rows(bench, gpu, cupti, monkeypatch):
-    starts = iter([cupti._cupti_init] * 7)  # Two contestants take six samples of the forward.
+    starts = iter([cupti._cupti_init] * 9)  # In the forward, two contestants are listed once and sampled thrice.
 
     def start():
         if (real := next(starts, None)) is None:
