@@ -50,6 +50,10 @@ class Case:
         return self.residual_dtype or jnp.promote_types(self.dtype, self.residual or self.dtype).name
 
     @property
+    def result_dtype(self) -> str:
+        return self.out_dtype or self.dtype
+
+    @property
     def width(self) -> int:
         return math.prod(self.shape[axis] for axis in self.axes)
 
@@ -62,7 +66,7 @@ class Case:
         """The shape and dtype of each operand and cotangent."""
         axes = [axis % len(self.shape) for axis in self.axes]
         param_shape = self.param_shape or tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
-        types = {"x": (self.shape, self.dtype), "dy": (self.shape, self.out_dtype or self.dtype)}
+        types = {"x": (self.shape, self.dtype), "dy": (self.shape, self.result_dtype)}
         if self.use_scale:
             types["scale"] = (param_shape, self.param_dtype)
         if self.use_bias and self.center:

@@ -46,10 +46,11 @@ def with_vectors(case: Case, values: dict[str, Any]) -> dict[str, Any]:
     return values | {name: values[name].ravel() for name in flat}
 
 
-def _after_add(norm: Norm) -> Forward:
+def _after_add(case: Case, norm: Norm) -> Forward:
     def forward(operands: Arrays) -> Arrays:
-        total = {"total": operands["x"] + operands["residual"]} if "residual" in operands else {}
-        return {"y": norm(total.get("total", operands["x"]), operands["scale"], operands.get("bias")), **total}
+        total = {"total": (operands["x"] + operands["residual"]).astype(case.total_dtype)} if case.residual else {}
+        y = norm(total.get("total", operands["x"]), operands["scale"], operands.get("bias"))
+        return {"y": y.astype(case.result_dtype), **total}
 
     return forward
 
@@ -62,15 +63,15 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
     """
 
     def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
-        options: dict[str, Any] = dict(epsilon=case.epsilon, dtype=x.dtype, reduction_axes=case.axes)
+        options: dict[str, Any] = dict(epsilon=case.epsilon, dtype=case.result_dtype, reduction_axes=case.axes)
         layer = nn.LayerNorm if case.center else nn.RMSNorm
         if not has_vector_parameters(case):
             standardized: Any = nn.LayerNorm(use_scale=False, use_bias=False, **options).apply({}, x)
-            return (standardized * (scale + case.scale_offset) + bias).astype(x.dtype)
+            return standardized * (scale + case.scale_offset) + bias
         if case.scale_offset and not case.center:  # As Gemma writes it. XLA fuses less if the layer gets 1 + scale.
             options["dtype"] = scale.dtype
             standardized = nn.RMSNorm(use_scale=False, **options).apply({}, x)
-            return (standardized * (scale + case.scale_offset)).astype(x.dtype)
+            return standardized * (scale + case.scale_offset)
         scale = scale + case.scale_offset if case.scale_offset else scale
         parameters = {"scale": scale} | ({} if bias is None else {"bias": bias})
         return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)
@@ -78,10 +79,10 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
     def is_sum(primitive: Any, *_: Any, **__: Any) -> bool:
         return primitive.name == "reduce_sum"
 
-    return _after_add(jax.checkpoint(norm, policy=is_sum, prevent_cse=False) if save_sums else norm)
+    return _after_add(case, jax.checkpoint(norm, policy=is_sum, prevent_cse=False) if save_sums else norm)
 
 
-def _tokamax_norm() -> Callable[..., jax.Array]:
+def _tokamax_norm() -> Callable[..., Any]:
     """On a GPU, the kernel that `tokamax.layer_norm` would pick, set up as in tokamax's own benchmark.
 
     By default it writes y over x, so XLA would first copy the x that we keep. The public function has no such option,
@@ -99,13 +100,13 @@ def _tokamax_norm() -> Callable[..., jax.Array]:
 def tokamax_forward(case: Case) -> Forward:
     layer_norm = _tokamax_norm()
 
-    def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> jax.Array:
+    def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
         options = dict(axis=case.axes[0], epsilon=case.epsilon, subtract_mean=case.center)
         if not has_vector_parameters(case):
-            return (layer_norm(x, None, None, **options) * (scale + case.scale_offset) + bias).astype(x.dtype)
+            return layer_norm(x, None, None, **options) * (scale + case.scale_offset) + bias
         return layer_norm(x, scale, bias, scale_offset=case.scale_offset, **options)
 
-    return _after_add(norm)
+    return _after_add(case, norm)
 
 
 def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Callable[[], Runner]:
@@ -118,8 +119,7 @@ def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Cal
         return saved
 
     def pull(saved: list[jax.Array], cotangents: Arrays) -> Arrays:
-        (gradients,) = structure[0][0].unflatten(saved)(cotangents)
-        return {f"d{name}": gradient for name, gradient in gradients.items() if name != "residual"}  # That is dx.
+        return shapes.distinct(*structure[0][0].unflatten(saved)(cotangents))
 
     def cotangents(values: Arrays) -> Arrays:
         return {name[1:]: values[name] for name in shapes.COTANGENTS if name in values}

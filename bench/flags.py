@@ -18,6 +18,12 @@ GPU_SECONDS, CPU_SECONDS = 220, 90
 TUNE_SECONDS = 300
 _DTYPE_NAMES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 _DTYPE_NAMES |= {f"fp{short[1:]}": name for short, name in _DTYPE_NAMES.items() if short[0] == "f"}
+_DTYPE_FLAGS = {
+    "--param-dtype": "the parameters' dtype (default: float32, and the input's in adaLN and float64)",
+    "--residual-dtype": "the dtype of the residual and of the sum, in the add_ operations (default: the input's)",
+    "--result-dtype": "the dtype of a norm's result (default: the input's)",
+}
+_WITH_RESIDUAL = ("add_layer_norm", "add_rms_norm")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -79,8 +85,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         sub = commands.add_parser(name, help=text, description=text)
         _add_selection(sub, (*selection.NORMS, *models), names)
         if name != "plot":
-            text = "the parameters' dtype (default: float32, and the input's in adaLN and float64)"
-            sub.add_argument("--param-dtype", type=_dtype, choices=selection.DTYPES, metavar="NAME", help=text)
+            for flag, about in _DTYPE_FLAGS.items():
+                sub.add_argument(flag, type=_dtype, choices=selection.DTYPES, metavar="NAME", help=about)
             _add_run(sub, budget)
         return sub
 
@@ -107,8 +113,20 @@ def selected(options: argparse.Namespace) -> Selection:
     def values(name: str) -> tuple[Any, ...]:
         return tuple(dict.fromkeys(getattr(options, name, ())))
 
-    lists = {f"{name}s": values(name) for name in ("shape", "operation", "dtype", "mode", "implementation")}
-    chosen = Selection(param_dtype=getattr(options, "param_dtype", None), **lists)
+    lists: dict[str, Any] = {
+        f"{name}s": values(name) for name in ("shape", "operation", "dtype", "mode", "implementation")
+    }
+    dtypes: dict[str, Any] = {
+        name: getattr(options, name, None) for name in ("param_dtype", "residual_dtype", "result_dtype")
+    }
+    if dtypes["residual_dtype"]:
+        lists["operations"] = lists["operations"] or _WITH_RESIDUAL
+        if set(lists["operations"]).isdisjoint(_WITH_RESIDUAL):
+            raise UsageError(
+                f"--residual-dtype needs an operation with a residual, but got {' '.join(lists['operations'])}. "
+                f"Add {' or '.join(_WITH_RESIDUAL)} to --operation."
+            )
+    chosen = Selection(**lists, **dtypes)
     workloads = chosen.workloads() if options.command != "plot" else []
     if workloads and not any(chosen.in_modes(workload.case) for workload in workloads):
         raise UsageError(

@@ -47,13 +47,19 @@ class Workload(NamedTuple):
             "width": case.width,
             "dtype": case.dtype,
             "param_dtype": case.param_dtype,
+            "residual_dtype": case.residual,
+            "result_dtype": case.result_dtype,
         }
 
 
 def title(row: Row) -> str:
-    return f"{row['operation']} {row['rows']}x{row['width']} {row['dtype']}" + (
-        f" ({row['workload']})" if row.get("workload") else ""
-    )
+    words = [f"{row['operation']} {row['rows']}x{row['width']} {row['dtype']}"]
+    words += [
+        f"{name}={row[name]}"
+        for name in ("residual_dtype", "result_dtype")
+        if row.get(name) not in (None, row["dtype"])
+    ]
+    return " ".join(words) + (f" ({row['workload']})" if row.get("workload") else "")
 
 
 def rows(case: Case) -> int:
@@ -127,6 +133,8 @@ class Selection:
     param_dtype: str | None = None
     modes: tuple[str, ...] = ()
     implementations: tuple[str, ...] = ()
+    residual_dtype: str | None = None  # Of the residual and of the sum.
+    result_dtype: str | None = None
 
     def workloads(self, built_in: dict[str, Case] = WORKLOADS) -> list[Workload]:
         norms = [name for name in self.operations if name in NORMS]
@@ -144,10 +152,13 @@ class Selection:
 
     def admits(self, case: Case) -> bool:
         pairs = ((operation(case), self.operations), (case.dtype, self.dtypes), (mode(case), self.modes))
-        return all(not chosen or own in chosen for own, chosen in pairs) and self.param_dtype in (
-            None,
-            case.param_dtype,
+        dtypes = (
+            (case.param_dtype, self.param_dtype),
+            (case.total_dtype, case.residual and self.residual_dtype),
+            (case.result_dtype, self.result_dtype),
         )
+        listed = all(not chosen or own in chosen for own, chosen in pairs)
+        return listed and all(chosen in (None, own) for own, chosen in dtypes)
 
     def configs(self, model: str, shape: tuple[int, int]) -> list[Config]:
         """Of the "block" or the "stack". They run by default, but with --shape only when named."""
@@ -168,4 +179,7 @@ class Selection:
     def _typed(self, case: Case, dtype: str) -> Case:
         follows_x = case.param_dtype == case.dtype or dtype == "float64"  # Modulation is an activation.
         param_dtype = self.param_dtype or (dtype if follows_x else case.param_dtype)
-        return dataclasses.replace(case, dtype=dtype, param_dtype=param_dtype, residual=case.residual and dtype)
+        case = dataclasses.replace(case, dtype=dtype, param_dtype=param_dtype, out_dtype=self.result_dtype)
+        if not case.residual:
+            return case
+        return dataclasses.replace(case, residual=self.residual_dtype or dtype, residual_dtype=self.residual_dtype)

@@ -59,16 +59,18 @@ def operands(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in COTANGENTS}
 
 
+def distinct(gradients: dict[str, Any]) -> dict[str, Any]:
+    """Named dx and so on. In x's dtype the residual's is dx, and returning an array twice would cost a copy."""
+    return {f"d{name}": g for name, g in gradients.items() if name != "residual" or g.dtype != gradients["x"].dtype}
+
+
 def training_step(forward: Forward) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
     """Forward and backward, on `structs(case)`. The barrier stands for the rest of a model between the two."""
 
     def step(values: dict[str, Any]) -> dict[str, jax.Array]:
         outputs, pull = jax.vjp(forward, operands(values))
         outputs, cotangents = jax.lax.optimization_barrier((outputs, {name: values[f"d{name}"] for name in outputs}))
-        gradients = {f"d{name}": gradient for name, gradient in pull(cotangents)[0].items()}
-        if "dresidual" in gradients and gradients["dresidual"].dtype == gradients["dx"].dtype:
-            del gradients["dresidual"]  # It is dx, and returning an array twice would cost a copy.
-        return outputs | gradients
+        return outputs | distinct(pull(cotangents)[0])
 
     return step
 

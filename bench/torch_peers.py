@@ -23,9 +23,10 @@ def compiled_forward(case: Case) -> Forward:
     # Or it would refuse to run a backward twice on one forward.
     contestants.import_peer("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
     axes, center, epsilon, scale_offset = case.axes, case.center, case.epsilon, case.scale_offset
+    total_dtype, result_dtype = getattr(torch, case.total_dtype), getattr(torch, case.result_dtype)
 
     def forward(operands: Tensors) -> Tensors:
-        x = operands["x"] + operands["residual"] if "residual" in operands else operands["x"]
+        x = (operands["x"] + operands["residual"]).to(total_dtype) if "residual" in operands else operands["x"]
         y = x.to(torch.promote_types(x.dtype, torch.float32))
         if center:
             variance, mean = torch.var_mean(y, axes, correction=0, keepdim=True)
@@ -33,7 +34,7 @@ def compiled_forward(case: Case) -> Forward:
         else:
             variance = (y * y).mean(axes, keepdim=True)
         y = y * torch.rsqrt(variance + epsilon) * (operands["scale"].to(y.dtype) + scale_offset)
-        y = (y + operands["bias"] if center else y).to(x.dtype)
+        y = (y + operands["bias"] if center else y).to(result_dtype)
         return {"y": y, "total": x} if "residual" in operands else {"y": y}
 
     return torch.compile(forward, fullgraph=True, dynamic=False)
@@ -44,6 +45,8 @@ def liger_forward(case: Case) -> Forward:
     plain = case.axes == (-1,) and contestants.has_vector_parameters(case)
     if not plain or (case.center and (case.residual or case.scale_offset)):
         raise UnavailableError("Liger has no such operation")
+    if {case.total_dtype, case.result_dtype} != {case.dtype}:
+        raise UnavailableError("Liger gives the sum and the result the input's dtype")
     # Its "gemma" casting works in f32 throughout, as we do. In place, it would overwrite dy.
     options = dict(offset=case.scale_offset, casting_mode="gemma", in_place=False)
 
@@ -64,7 +67,7 @@ def enter(forward: Forward, inputs: Sequence[Arrays]) -> Entry:
     on_gpu = next(iter(inputs[0]["x"].devices())).platform == "gpu"
     if on_gpu and not torch.cuda.is_available():
         raise UnavailableError("this PyTorch can't use the GPU")
-    moving = [name for name in ("x", "scale", "bias") if name in inputs[0]]
+    moving = [name[1:] for name in shapes.distinct(shapes.operands(inputs[0]))]
     # Its own copies, so that a peer that writes in place can't spoil the others' inputs.
     sets = [
         {name: torch.from_dlpack(a).clone().requires_grad_(name in moving) for name, a in v.items()} for v in inputs

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import jax
 
 from fusednorm.bench import accuracy, contestants, measure, periodic, results, selection, shapes, tables
+from fusednorm.bench.accuracy import Case
 from fusednorm.bench.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.machine import DeviceLostError, Machine
 from fusednorm.bench.report import Report
@@ -90,16 +91,27 @@ def _race(search: Search, candidates: list[Candidate], machine: Machine, share: 
     return outcomes | measure.race(runners, shapes.least_bytes(case)[call.kind], machine, racing_seconds)
 
 
+def _hard_case(search: Search) -> Case:
+    """Ragged rows that are far from zero, with the search's key. Under any other, the built-in plan would run."""
+    case, call, rows = search.workload.case, search.call, selection.rows(search.workload.case)
+    # Over an axis that is not the last, the key holds the row count's size and alignment.
+    as_aligned = (2**power + math.gcd(rows, 8) for power in range(rows.bit_length()))
+    for count in (min(_RAGGED_ROWS, rows + 4), *as_aligned, rows):
+        ragged = selection.case_of(selection.operation(case), count, case.width)
+        hard = dataclasses.replace(case, shape=ragged.shape, param_shape=ragged.param_shape, x=lambda x: 10 + x)
+        if tuning.key(selection.backend_calls(hard, call.gpu)[call.kind]) == tuning.key(call):
+            return hard
+    raise AssertionError(f"no hard input has the key {tuning.key(call)!r}")
+
+
 def _on_hard_input(search: Search, candidate: Candidate, machine: Machine) -> Row:
-    """A plan serves every row count and all data, so a winner must also pass ragged rows that are far from zero."""
-    case = search.workload.case
-    ragged = selection.case_of(selection.operation(case), min(_RAGGED_ROWS, selection.rows(case) + 4), case.width)
-    hard = dataclasses.replace(case, shape=ragged.shape, param_shape=ragged.param_shape, x=lambda normal: 10 + normal)
+    """A plan serves every row count and all data, so a winner must pass more than the input that it was timed on."""
+    hard = _hard_case(search)
     try:
-        with tuning.trying(search.call, candidate.backend, candidate.plan):
-            return measure.verdict(
-                accuracy.failures(hard, **selection.backend_options(candidate.backend, machine.interpret))
-            )
+        with jax.enable_x64(hard.uses_f64), tuning.trying(search.call, candidate.backend, candidate.plan):
+            inputs = periodic.Inputs(hard)
+            step = accuracy.step(hard, **selection.backend_options(candidate.backend, machine.interpret))
+            return measure.verdict(inputs.errors(jax.jit(step)(inputs.on_device())))
     except Exception as error:
         return results.failed(error)
 

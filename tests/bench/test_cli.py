@@ -25,6 +25,8 @@ ROOT = pathlib.Path(__file__).parents[2]
         ("time --json no/such/folder.json", "can't write"),
         ("check --operation block", "layer_norm"),
         ("check --operation adaln_per_token --dtype f64", "Add --shape"),
+        ("tune --residual-dtype f32 --operation rms_norm", "Add add_layer_norm or add_rms_norm"),
+        ("tune --result-dtype int8", "bfloat16"),
         ("cost --gpu V100", "H100"),
         ("--budget 5 cost", "no --budget"),
         ("plot", "--json"),

@@ -9,7 +9,19 @@ import jax.numpy as jnp
 import pytest
 
 import fusednorm
-from fusednorm.bench import contestants, cost, machine, offline, periodic, selection, shapes, time_norms, traffic
+from fusednorm.bench import (
+    cases,
+    contestants,
+    cost,
+    flags,
+    machine,
+    offline,
+    periodic,
+    selection,
+    shapes,
+    time_norms,
+    traffic,
+)
 from fusednorm.bench.contestants import PHASES
 from fusednorm.bench.selection import Selection, Workload
 from fusednorm.kernels import backends, device
@@ -120,8 +132,15 @@ def test_peers_that_are_installed_run(bench):
         assert [row["status"] for row in run.rows("time", implementation=name)] == [expected] * 3
 
 
-@pytest.mark.parametrize("operation", selection.NORMS)
-def test_flax_and_tokamax_are_given_the_same_operation(operation, monkeypatch):
+@pytest.mark.parametrize(
+    ("operation", "dtypes"),
+    [
+        *((operation, {}) for operation in selection.NORMS),
+        ("add_rms_norm", {"residual_dtype": "float16", "result_dtype": "bfloat16"}),
+    ],
+    ids=str,
+)
+def test_flax_and_tokamax_are_given_the_same_operation(operation, dtypes, monkeypatch):
     def layer_norm(x, scale, offset, *, axis, epsilon, subtract_mean, scale_offset=0.0):
         assert scale is None or scale.shape == (x.shape[axis],)
         options = dict(axis=axis, epsilon=epsilon, scale_offset=scale_offset)
@@ -132,11 +151,11 @@ def test_flax_and_tokamax_are_given_the_same_operation(operation, monkeypatch):
         )
 
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
-    ((_, case),) = Selection(((8, 32),), (operation,), ("float32",)).workloads()
+    ((_, case),) = Selection(((8, 32),), (operation,), ("float32",), **dtypes).workloads()
     inputs = periodic.Inputs(case)
     operands = shapes.operands(contestants.with_vectors(case, inputs.on_device()))
     for forward in (contestants.flax_forward(case), contestants.tokamax_forward(case)):
-        assert inputs.errors(jax.jit(forward)(operands))["y"].ok
+        assert all(error.ok for error in inputs.errors(jax.jit(forward)(operands)).values())
 
 
 @pytest.mark.gpu_compiler
@@ -220,6 +239,16 @@ def test_every_operation_can_be_chosen_with_or_without_a_shape(operation):
     (workload,) = Selection(((6, 10),), (operation,), ("float16",)).workloads()
     assert str(workload) == f"{operation} 6x10 float16"
     assert shapes.structs(workload.case)["x"].dtype == jnp.float16
+
+
+def test_a_residual_dtype_chooses_the_operations_and_the_cases_that_have_one():
+    chosen = flags.selected(flags.parse(["check", "--residual-dtype", "f32"]))
+    assert {(case.residual, case.total_dtype) for _, case in chosen.workloads()} == {("float32", "float32")}
+    assert {label.split(":")[0] for label, case in cases.all_cases().items() if chosen.admits(case)} >= {
+        "f32 residual stream"
+    }
+    assert not chosen.admits(selection.case_of("add_rms_norm", 4, 8))
+    assert not Selection(result_dtype="float32").admits(selection.case_of("rms_norm", 4, 8))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import pytest
 
 import fusednorm
 from fusednorm.bench import selection, tune
+from fusednorm.bench.selection import Selection
 from fusednorm.kernels import backends, device, tuning
 
 SMALL = "tune --shape 20x128 --operation rms_norm"
@@ -40,6 +41,49 @@ def test_wrong_and_broken_plans_are_not_kept(bench, gpu, scripted):
     assert run.status == 0
     assert [row["status"] for row in run.rows("tune", phase="forward")] == ["ok", "failed", "failed", "ok", "failed"]
     assert list(saved().values()) == [tuning.Choice(None, {"triton": {"microseconds": 3}})] * 2
+
+
+def test_a_strided_winner_meets_the_hard_input(bench, gpu, scripted):
+    def spoil(call, plan, results):
+        if plan["microseconds"] == 1 and call.shape[1] != 64:
+            next(iter(results.values()))[-1] = 0
+
+    scripted["triton"].plans = [{"microseconds": n} for n in (9, 1, 3)]
+    scripted["triton"].spoil = spoil
+    bench("tune --shape 64x16 --operation layer_norm_axis0 --implementation triton")
+    assert list(saved().values()) == [tuning.Choice(None, {"triton": {"microseconds": 3}})] * 2
+
+
+@pytest.mark.parametrize(
+    ("operation", "rows", "hard_rows"),
+    [
+        ("layer_norm_axis0", 589824, 4104),
+        ("layer_norm_axis0", 383**2, 4097),
+        ("layer_norm_axis0", 1, 1),
+        ("adaln_per_token", 1, 1),
+        ("adaln_per_sample", 4608, 268),
+    ],
+)
+def test_the_hard_input_is_small_and_has_the_key_of_the_search(operation, rows, hard_rows):
+    for search in tune._searches(Selection(((rows, 128),), (operation,)), device.H100):
+        hard = tune._hard_case(search)
+        assert tuning.key(selection.backend_calls(hard, device.H100)[search.call.kind]) == tuning.key(search.call)
+        assert selection.rows(hard) == hard_rows
+
+
+def test_a_model_with_an_f32_stream_and_an_f16_result_finds_its_plans(bench, gpu, scripted, cupti):
+    scripted["triton"].plans = [{"microseconds": n} for n in (9, 3)]
+    flags = "--operation add_rms_norm --residual-dtype f32 --result-dtype f16 --implementation triton"
+    run = bench(f"tune --shape 20x128 {flags}")
+    assert {(row["residual_dtype"], row["result_dtype"]) for row in run.rows("tune")} == {("float32", "float16")}
+
+    def step(*operands):
+        outputs, pull = jax.vjp(lambda *o: fusednorm.add_rms_norm(*o, dtype=jnp.float16, interpret=True), *operands)
+        return pull(outputs)
+
+    cupti.launched.clear()
+    jax.block_until_ready(jax.jit(step)(jnp.ones((7, 128), jnp.bfloat16), jnp.ones((7, 128)), jnp.ones(128)))
+    assert cupti.launched == [("triton", 0.003)] * 2
 
 
 def test_a_gain_within_the_noise_keeps_what_is_built_in(bench, gpu, scripted):
