@@ -5,11 +5,11 @@ import math
 import sys
 from collections.abc import Sequence
 
-from fusednorm.bench import check, cost, flags, machine, plot, report, timing, tune
+from fusednorm.bench import check, cost, flags, machine, plot, report, selection, timing, tune
 from fusednorm.bench.budget import Budget
 from fusednorm.bench.machine import DeviceLostError, Machine
 from fusednorm.bench.report import Report
-from fusednorm.bench.results import Results, UsageError
+from fusednorm.bench.results import Results, Row, UsageError
 from fusednorm.bench.selection import Selection
 from fusednorm.kernels import tuning
 
@@ -23,7 +23,7 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
         lines.append(f"Counted from code compiled for an {cost.GPUS[options.gpu].name}. These are not GPU timings.")
     elif here.gpu:
         plans = len(tuning.stored(here.gpu))
-        lines.append(f"{here.name}. Timer: {here.describe()['timer']}. Tuned calls: {plans or 'none'}.")
+        lines.append(f"{here.name}. Timer: {here.timer_name}. Tuned calls: {plans or 'none'}.")
     else:
         lines.append(
             f"No CUDA GPU, only {here.name}. Kernels are checked in the interpreter; timings are of the fallback."
@@ -31,6 +31,25 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
         if machine.has_nvidia_driver():
             lines.append("An NVIDIA driver is present. To use it, install fusednorm's cuda12 or cuda13 extra.")
     return [*lines, ""]
+
+
+def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
+    """Skipped rows are no success. Nor is a model alone when norms were wanted: with no kernel it still runs on XLA."""
+    ours = [row for row in rows if row["implementation"] in selection.OURS]
+    ran = {row["implementation"] for row in ours if row["status"] == "ok"}
+    idle = [name for name in chosen.implementations if name in selection.OURS and name not in ran]
+    wanted = [row for row in ours if "operation" in row] or ours
+    if not idle and any(row["status"] == "ok" for row in wanted):
+        return True
+    fix = "The skipped rows say why." if ours else f"Add one of {', '.join(selection.OURS)} to --implementation."
+    out.show(f"Nothing was measured for {', '.join(idle) or 'any norm of ours'}. {fix}")
+    return False
+
+
+def _time(chosen: Selection, here: Machine, out: Report, budget: Budget, short: bool = False) -> bool:
+    rows = timing.run(chosen, here, out, budget, short)
+    ours_failed = any(row["status"] == "failed" and row["implementation"] in selection.OURS for row in rows)
+    return _measured_ours(rows, chosen, out) and not ours_failed
 
 
 def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out: Report) -> bool:
@@ -41,17 +60,16 @@ def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out
             return all(row["status"] != "failed" for row in out.results.rows)
         case "tune":
             tune.run(chosen, here, out, Budget(options.budget or flags.TUNE_SECONDS))
-            return not any(row["status"] == "failed" and row.get("built_in", True) for row in out.results.rows)
+            broken = any(row["status"] == "failed" and row.get("built_in", True) for row in out.results.rows)
+            return _measured_ours(out.results.rows, chosen, out) and not broken
         case "check":
             check.run(chosen, here, out, Budget(options.budget or math.inf))
             return check.passed(out.results.rows, chosen)
         case "time":
-            timing.run(chosen, here, out, Budget(options.budget or math.inf))
-            return timing.passed(out.results.rows)
+            return _time(chosen, here, out, Budget(options.budget or math.inf), options.short)
     budget = Budget(options.budget or (flags.GPU_SECONDS if here.gpu else flags.CPU_SECONDS))
     check.run(chosen, here, out, budget.share(_GPU_CHECK_SHARE if here.gpu else _CPU_CHECK_SHARE))
-    timing.run(chosen, here, out, budget)
-    return check.passed(out.results.of_kind("check"), chosen) and timing.passed(out.results.rows)
+    return _time(chosen, here, out, budget) and check.passed(out.results.of_kind("check"), chosen)
 
 
 def _run(arguments: list[str]) -> bool:

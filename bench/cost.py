@@ -31,7 +31,6 @@ from fusednorm.kernels.device import Gpu
 
 GPUS = {"A100": device.A100, "H100": device.H100, "B200": device.B200, "L40S": device.L40S}
 IMPLEMENTATIONS = (*selection.OURS, "flax")
-_SHORT = ("Llama 3 8B", "GPT-2", "Llama 3 8B, residual")
 _PHASES = ("forward", "training")
 _COMPILE_REPEATS = 3
 _INTERNAL_FIELDS = ("sass", "bytes_in_flight", "tile_elements")
@@ -133,7 +132,7 @@ def run(chosen: Selection, gpu: Gpu, report: Report, short: bool) -> None:
         offline.devices(gpu)
     except offline.NoGpuCompilerError as error:
         raise UsageError(" ".join(str(error).split())) from error
-    built_in = {name: shapes.WORKLOADS[name] for name in _SHORT} if short else shapes.WORKLOADS
+    built_in = shapes.HEADLINE if short else shapes.WORKLOADS
     ours = [name for name in chosen.implementations or backends.BACKENDS if name != "flax"]
     blocks, stacks = (
         [] if short and not chosen.operations else chosen.configs(name, models.TYPICAL_SHAPE)

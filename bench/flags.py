@@ -91,7 +91,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         return sub
 
     command("check", "hold each back end to the accuracy bounds", (), selection.OURS, "no limit")
-    command("time", "time the norms beside Flax, peers and a copy", ["block"], timing.IMPLEMENTATIONS, "no limit")
+    sub = command(
+        "time", "time the norms beside Flax, peers and a copy", ["block", "decode"], timing.IMPLEMENTATIONS, "no limit"
+    )
+    sub.add_argument("--short", action="store_true", help="three workloads, and no block or decoding step")
     command("tune", "find and save this GPU's fastest plans", (), list(backends.BACKENDS), str(TUNE_SECONDS))
     sub = command(
         "cost", "count launches, bytes and registers, with no GPU", ["block", "stack"], cost.IMPLEMENTATIONS, None

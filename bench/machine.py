@@ -39,11 +39,15 @@ class Machine:
         """Whether kernels can run here only in the interpreter."""
         return self.gpu in (None, device.INTERPRETED)
 
+    @property
+    def timer_name(self) -> str:
+        return "device" if self.timer is timers.device_time else "wall clock"
+
     def describe(self) -> dict[str, Any]:
         return {
             "device": self.name,
             "gpu": self.gpu and dataclasses.asdict(self.gpu),
-            "timer": "device" if self.timer is timers.device_time else "wall clock",
+            "timer": self.timer_name,
             "versions": versions(),
         }
 

@@ -19,6 +19,7 @@ from fusednorm.flax_layers import nnx as fused_nnx
 VARIANTS = ("flax", "swapped", "fused add")
 TYPICAL_SHAPE = (8192, 4096)
 STACK_LAYERS = 48
+DECODE_SHAPE, DECODE_LAYERS = (1, 2048), 16  # About a billion parameters.
 _LONGEST_SEQUENCE, _LARGEST_HEAD = 1024, 128
 _NORMS: dict[tuple[str, str], tuple[Any, Any]] = {
     ("linen", "layer_norm"): (nn.LayerNorm, fused_linen.FusedLayerNorm),
@@ -123,6 +124,22 @@ def _nnx_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
 def block(config: Config, variant: str, **backend: Any) -> Model:
     """A pre-norm transformer block. `backend` is the layers' `implementation` and `interpret`."""
     return (_linen_block if config.api == "linen" else _nnx_block)(config, variant, config.norm_class(variant, backend))
+
+
+def repeated(layer: Model, count: int) -> Model:
+    """Unrolled. Each layer has its own copy of the weights, so that none finds them in the cache."""
+
+    def forward(operands: dict[str, Any]) -> dict[str, jax.Array]:
+        x = operands["x"]
+        for params in operands["params"]:
+            x = layer.forward({"x": x, "params": params})["y"]
+        return {"y": x}
+
+    def init() -> list[Any]:
+        params = jax.jit(layer.init)()
+        return [params, *(jax.tree.map(jnp.copy, params) for _ in range(count - 1))]
+
+    return Model(init, forward)
 
 
 def stack(config: Config, variant: str, **backend: Any) -> Model:

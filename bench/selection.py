@@ -161,11 +161,17 @@ class Selection:
         return listed and all(chosen in (None, own) for own, chosen in dtypes)
 
     def configs(self, model: str, shape: tuple[int, int]) -> list[Config]:
-        """Of the "block" or the "stack". They run by default, but with --shape only when named."""
+        """Of the "block", the "stack" or "decode". They run by default, but with --shape only when named."""
         if model not in self.operations and (self.operations or self.shapes):
             return []
         return [
-            Config(*size, dtype, self.param_dtype or ("float64" if dtype == "float64" else "float32"), norm)
+            # A model is served with its weights in its own dtype.
+            Config(
+                *size,
+                dtype,
+                self.param_dtype or (dtype if model == "decode" or dtype == "float64" else "float32"),
+                norm,
+            )
             for size in self.shapes or [shape]
             for dtype in self.dtypes or ["bfloat16"]
             for norm in ("layer_norm", "rms_norm")

@@ -118,7 +118,7 @@ def times(title: str, rows: Sequence[Row]) -> Parts:
 def block_times(title: str, rows: Sequence[Row]) -> Parts:
     labels = {"phase": _figure("phase"), "variant": _variant, "path": _figure("path")}
     figures = _TIME | {"over Flax": _figure("speedup", "{:.3f}x")}
-    return [_table(f"transformer block {title}", _ok(rows), labels, figures), *_notes(rows, _variant), ""]
+    return [_table(title, _ok(rows), labels, figures), *_notes(rows, _variant), ""]
 
 
 def time_summary(device: str, rows: Sequence[Row]) -> Table | None:

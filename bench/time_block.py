@@ -1,14 +1,15 @@
-"""`time`, for a whole transformer block before and after the swap."""
+"""`time`, for a whole transformer block and for a decoding step, before and after the swap."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fusednorm.bench import measure, models, paths, periodic, results, selection, shapes
+from fusednorm.bench import measure, models, paths, periodic, results, selection, shapes, timers
 from fusednorm.bench.accuracy import Error
 from fusednorm.bench.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.machine import Machine
@@ -17,10 +18,30 @@ from fusednorm.bench.models import Config
 from fusednorm.bench.results import Row
 from fusednorm.bench.selection import Selection
 
-CPU_SHAPE = (256, 256)
-_PHASES = ("forward", "training")
+CPU_SHAPE, CPU_DECODE_SHAPE = (256, 256), (1, 128)
 _BOUND = 3e-2  # On the distance from Flax's block. Both round to 16 bits a dozen times.
 _FLAX = ("flax", "flax")
+
+
+class Job(NamedTuple):
+    model: str  # "block" or "decode".
+    config: Config
+    wall_clock: bool  # As a user runs it: with XLA's defaults, from the call to the result.
+
+    def __str__(self) -> str:
+        name = "transformer block" if self.model == "block" else f"decoding step of {self.layers} layers"
+        return f"{name} {self.config}"
+
+    @property
+    def layers(self) -> int:
+        return 1 if self.model == "block" else models.DECODE_LAYERS
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return ("forward", "training") if self.model == "block" else ("forward",)
+
+    def build(self, variant: str, **backend: Any) -> models.Model:
+        return models.repeated(models.block(self.config, variant, **backend), self.layers)
 
 
 @jax.jit
@@ -36,19 +57,19 @@ def _distance(found: Any, expected: Any) -> jax.Array:
 
 
 def _outcomes(
-    config: Config, field: list[tuple[str, str]], machine: Machine, seconds: float
+    job: Job, field: list[tuple[str, str]], machine: Machine, seconds: float
 ) -> Iterator[tuple[str, dict[tuple[str, str], Row]]]:
-    x, dy = (periodic.random_like(jnp.zeros_like(config.x), seed) for seed in (0, 1))
-    values = {"x": x, "params": jax.jit(models.block(config, "flax").init)(), "dy": dy}
-    for phase in _PHASES:
+    x, dy = (periodic.random_like(jnp.zeros_like(job.config.x), seed) for seed in (0, 1))
+    values = {"x": x, "params": job.build("flax").init(), "dy": dy}
+    for phase in job.phases:
         arguments = shapes.operands(values) if phase == "forward" else values
         compiled, taken = {}, {}
         with ThreadPoolExecutor() as pool:
             for key in field:
-                forward = models.block(config, key[0], **selection.backend_options(key[1], machine.interpret)).forward
+                forward = job.build(key[0], **selection.backend_options(key[1], machine.interpret)).forward
                 step = forward if phase == "forward" else shapes.training_step(forward)
                 with paths.recorded() as taken[key]:
-                    compiled[key] = measure.compile_later(pool, step, arguments)
+                    compiled[key] = measure.compile_later(pool, step, arguments, for_timing=not job.wall_clock)
         expected = compiled[_FLAX].result()(arguments)
         runners: dict[tuple[str, str], Runner] = {}
         outcomes = {}
@@ -66,31 +87,35 @@ def _outcomes(
         yield phase, {key: outcomes[key] | {"path": ", ".join(dict.fromkeys(taken[key]))} for key in field}
 
 
-def rows(config: Config, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
+def rows(job: Job, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
     """Those of each phase in turn."""
+    config = job.config
+    about: Row = {"kind": "block_time"}
+    if job.wall_clock:
+        machine = dataclasses.replace(machine, timer=timers.wall_clock)
+        about = {"kind": "wall_time", "model": job.model, "layers": job.layers}
     names = [name for name in chosen.in_models if machine.gpu or name in ("default", "xla")]
     field = [_FLAX] + [(variant, name) for name in names for variant in models.VARIANTS[1:]]
 
     def described(phase: str, outcomes: dict[tuple[str, str], Row]) -> list[Row]:
         found, flax = [], outcomes[_FLAX].get("microseconds")
         for (variant, name), outcome in outcomes.items():
-            row = {"kind": "block_time", **config.fields(), "phase": phase, "variant": variant, "implementation": name}
+            row = {**about, **config.fields(), "phase": phase, "variant": variant, "implementation": name}
             found.append(
                 row | outcome | ({"speedup": flax / own} if flax and (own := outcome.get("microseconds")) else {})
             )
         return found
 
-    pending = list(_PHASES)
-    # 12 square matrices with two sets of gradients, and some 30 activations.
-    needed = (
-        36 * config.width**2 * jnp.dtype(config.param_dtype).itemsize + 30 * config.x.size * config.x.dtype.itemsize
-    )
+    pending = list(job.phases)
+    # 12 square matrices a layer, room for two sets of one layer's gradients, and some 30 activations.
+    matrices = 12 * (job.layers + 2) * config.width**2 * jnp.dtype(config.param_dtype).itemsize
+    needed = matrices + 30 * config.x.size * config.x.dtype.itemsize
     reason = OUT_OF_TIME if share.spent else machine.too_large(needed)
     left_out = results.skipped(reason or "")
     if reason is None:
         try:
             with jax.enable_x64("float64" in (config.dtype, config.param_dtype)):
-                for phase, outcomes in _outcomes(config, field, machine, min(share.left / 20, 2)):
+                for phase, outcomes in _outcomes(job, field, machine, min(share.left / 20, 2)):
                     pending.remove(phase)
                     yield described(phase, outcomes)
         except Exception as error:

@@ -42,11 +42,11 @@ def _resized(workload: Workload, elements: int, factor: int = 1) -> Workload:
     return Workload("", dataclasses.replace(case, shape=smaller.shape, param_shape=smaller.param_shape))
 
 
-def workloads(chosen: Selection, machine: Machine) -> list[Workload]:
+def workloads(chosen: Selection, machine: Machine, short: bool = False) -> list[Workload]:
     """A CPU gets fewer and smaller ones. Its plain norms come in f32 too, and at ten times the rows."""
     if machine.gpu or chosen.shapes:
-        return chosen.workloads()
-    few = {name: shapes.WORKLOADS[name] for name in _ON_CPU}
+        return chosen.workloads(shapes.HEADLINE if short else shapes.WORKLOADS)
+    few = shapes.HEADLINE if short else {name: shapes.WORKLOADS[name] for name in _ON_CPU}
     both_dtypes = dataclasses.replace(chosen, dtypes=chosen.dtypes or ("float32", "bfloat16"))
     plain = [w for w in both_dtypes.workloads(few) if w.name in shapes.PLAIN]
     fused = [w for w in chosen.workloads(few) if w.name not in shapes.PLAIN]

@@ -30,6 +30,12 @@ def kernels_of(work: Callable[[], object]) -> list[tuple[str, float]]:
     return kernels
 
 
+def detach_cupti() -> None:
+    """So that the wall clock sees launches as a process with no profiler makes them."""
+    cupti()._cupti_init()
+    cupti()._cupti_get_timings(True)
+
+
 def device_time(work: Callable[[], object]) -> float:
     kernels = kernels_of(work)
     if not kernels or min(milliseconds for _, milliseconds in kernels) <= 0:

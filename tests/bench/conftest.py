@@ -48,16 +48,17 @@ class Cupti:
 
     def __init__(self):
         self.active = False
+        self.attached = False
         self.launched = []
 
     def _cupti_init(self):
         assert not self.active
-        self.active = True
+        self.active = self.attached = True
         self.launched.clear()
 
     def _cupti_get_timings(self, finalize):
         assert self.active
-        self.active = False
+        self.active, self.attached = False, not finalize
         return list(self.launched) or [("fusion", 0.01)]
 
 

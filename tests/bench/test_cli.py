@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from fusednorm.bench import cli, results, time_norms
+from fusednorm.bench import cli, flags, results, time_norms
+from fusednorm.bench.selection import Selection
 from fusednorm.kernels import backends
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -43,11 +44,19 @@ def test_a_bad_flag_gets_one_line(command, message, capsys, tmp_path, monkeypatc
 
 def test_no_arguments_checks_and_then_times(bench, scripted, tmp_path):
     run = bench("--budget 1e-9")
-    assert run.status == 0 and run.document["complete"]
-    assert list(dict.fromkeys(row["kind"] for row in run.document["rows"])) == ["check", "time", "block_time"]
+    assert run.status == 1 and "Nothing was measured" in run.out and run.document["complete"]
+    kinds = list(dict.fromkeys(row["kind"] for row in run.document["rows"]))
+    assert kinds == ["check", "time", "block_time", "wall_time"]
     assert {row["implementation"] for row in run.rows("check", status="ok")} == {*backends.BACKENDS, "default"}
     assert run.document["command"] == "fusednorm-bench --budget 1e-9"
     assert results.load(tmp_path / "results.json") == run.document
+
+
+def test_no_arguments_passes_once_something_is_timed(bench, scripted, monkeypatch):
+    chosen = Selection(((2, 128),), ("rms_norm",), modes=("default",), implementations=("default",))
+    monkeypatch.setattr(flags, "selected", lambda options: chosen)
+    run = bench("")
+    assert run.status == 0 and run.rows("check", status="ok") and run.rows("time", status="ok")
 
 
 def test_no_arguments_on_a_gpu_enters_every_contestant(bench, gpu, scripted):

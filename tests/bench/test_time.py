@@ -15,10 +15,13 @@ from fusednorm.bench import (
     cost,
     flags,
     machine,
+    measure,
+    models,
     offline,
     periodic,
     selection,
     shapes,
+    time_block,
     time_norms,
     traffic,
 )
@@ -27,14 +30,15 @@ from fusednorm.bench.selection import Selection, Workload
 from fusednorm.kernels import backends, device
 
 SMALL = "--shape 20x128 --operation rms_norm --mode default"
+BLOCK_ON_XLA = dict(kind="block_time", phase="forward", variant="swapped", implementation="default", status="ok")
 
 
 @pytest.mark.versions
 def test_every_back_end_is_timed_on_a_gpu(bench, gpu):
     run = bench(f"time {SMALL} --implementation {' '.join(backends.BACKENDS)}")
-    assert run.status == 0 and run.document["complete"]
     case = selection.case_of("rms_norm", 20, 128)
     able = [name for name in backends.BACKENDS if not selection.obstacle(name, case, device.INTERPRETED)]
+    assert run.status == (able != list(backends.BACKENDS)) and run.document["complete"]
     assert "triton" in able
     for phase in PHASES:
         assert [row["implementation"] for row in run.rows("time", phase=phase, status="ok")] == ["copy", "flax", *able]
@@ -178,13 +182,29 @@ def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch)
     assert backward <= 1.01 * (training - forward)
 
 
+def test_timing_only_others_is_a_failure(bench, gpu, scripted, monkeypatch):
+    """With no kernel a model still runs, on XLA."""
+    monkeypatch.setattr(time_block, "rows", lambda *_: [[BLOCK_ON_XLA]])
+    for backend in scripted.values():
+        backend.missing = lambda call: "it is not installed"
+    run = bench(f"time {SMALL} --operation block")
+    assert run.rows("time", implementation="flax", status="ok") and run.rows("block_time", status="ok")
+    assert run.status == 1 and "Nothing was measured for any norm of ours" in run.out
+    assert bench("time --operation block").status == 0
+
+
+def test_short_is_the_headline_shapes(bench, gpu):
+    run = bench("time --short --budget 1e-9")
+    assert {row.get("workload") for row in run.document["rows"]} == {"Llama 3 8B", "GPT-2", "Llama 3 8B, residual"}
+
+
 def test_a_shape_too_large_is_a_row(bench, gpu, monkeypatch):
     def exhaust(self, copies):
         raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 5120 bytes.")
 
     monkeypatch.setattr(periodic.Inputs, "for_timing", exhaust)
     run = bench("time --shape 999999999x4096 20x128 --operation rms_norm --implementation triton")
-    assert run.status == 0
+    assert run.status == 1 and "Nothing was measured for triton" in run.out
     assert {(row["rows"], row["note"][:20]) for row in run.rows("time")} == {
         (999999999, "too large: needs abo"),
         (20, "too large: the devic"),
@@ -216,6 +236,7 @@ def test_when_time_is_short_each_back_end_runs_in_its_first_mode(bench, gpu, scr
 
 def test_the_cpu_times_the_fallback_and_its_growth_but_never_the_interpreter(bench):
     run = bench("time --shape 4x128 40x128 --operation rms_norm --dtype f32 --implementation xla triton")
+    assert run.status == 1 and "Nothing was measured for triton." in run.out
     assert (run.document["machine"]["gpu"], run.document["machine"]["timer"]) == (None, "wall clock")
     assert len(run.rows("time", implementation="xla", status="ok")) == 6
     assert len(run.rows("time", implementation="triton", status="skipped")) == 6
@@ -265,3 +286,19 @@ def test_a_block_is_checked_and_timed_before_and_after_the_swap(bench, gpu, scri
         ("training", "fused add", None),
     ]
     assert "dx is off by" in run.rows("block_time", status="failed")[0]["note"]
+    assert [row["status"] for row in run.rows("wall_time", model="block")] == ["ok"] * 5 + ["failed"]
+
+
+def test_a_decoding_step_is_timed_by_the_wall_clock_as_a_user_would_run_it(bench, gpu, scripted, cupti, monkeypatch):
+    configs, race, attached = Selection.configs, measure.race, []
+    monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[1:])
+    monkeypatch.setattr(models, "DECODE_LAYERS", 2)
+    monkeypatch.setattr(models, "VARIANTS", ("flax", "swapped"))
+    monkeypatch.setitem(measure.COMPILER_OPTIONS, "an option that XLA rejects", True)
+    monkeypatch.setattr(measure, "race", lambda *arguments: attached.append(cupti.attached) or race(*arguments))
+    run = bench("time --operation decode --shape 1x32 --implementation triton")
+    assert run.status == 0 and "step of 2 layers 1x32 bfloat16 linen rms_norm: wall clock time with XLA's" in run.out
+    flax, swapped = run.rows("wall_time", model="decode", layers=2, param_dtype="bfloat16", status="ok")
+    assert swapped["speedup"] == pytest.approx(flax["microseconds"] / swapped["microseconds"], rel=1e-4)
+    assert (attached, cupti.attached) == ([False], False)
+    assert len(cupti.launched) == 2 * 2 * (1 + swapped["samples"])  # Two norms a layer, checked once and then timed.

@@ -104,7 +104,8 @@ def test_tuning_one_back_end_again_keeps_the_rest(bench, gpu, scripted):
 
 def test_the_budget_ends_the_search(bench, gpu, scripted, monkeypatch):
     scripted["triton"].plans = [{"microseconds": n} for n in (9, 1)]
-    assert {row["status"] for row in bench(f"{SMALL} --budget 1e-9").rows("tune")} == {"skipped"}
+    run = bench(f"{SMALL} --budget 1e-9")
+    assert run.status == 1 and {row["status"] for row in run.rows("tune")} == {"skipped"}
     assert saved() == {}
     monkeypatch.setattr(tune, "_ENTERING_SHARE", 0)
     assert [row["status"] for row in bench(f"{SMALL} --implementation triton").rows("tune")] == ["ok", "skipped"] * 2
