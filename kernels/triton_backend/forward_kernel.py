@@ -19,11 +19,13 @@ from fusednorm.kernels.triton_backend.tiles import (
 
 
 @triton.jit
-def _load_total(inputs: tl.tuple, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr) -> tl.tuple:
+def _load_total(
+    inputs: tl.tuple, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr, eviction: tl.constexpr
+) -> tl.tuple:
     """What gets normalized: x, or the rounded x + residual."""
-    tile = load(inputs[0], c.x, row, column, n, c)
+    tile = load(inputs[0], c.x, row, column, n, c, eviction)
     if c.residual is not None:
-        exact = plus(tile, load(inputs[1], c.residual, row, column, n, c), c)
+        exact = plus(tile, load(inputs[1], c.residual, row, column, n, c, eviction), c)
         tile = ()
         for i in tl.static_range(c.blocks):
             tile += (exact[i].to(c.normalized_dtype),)
@@ -40,7 +42,7 @@ def _looped_sums(source: tl.tuple, shift: tl.tensor, c: tl.constexpr) -> tl.tupl
     inputs, row, n = source
     sums = no_sums(c)
     for column in range(0, c.width, c.segment):
-        sums = add_sums(sums, tile_sums(_load_total(inputs, row, column, n, c), None, shift, column, c))
+        sums = add_sums(sums, tile_sums(_load_total(inputs, row, column, n, c, c.read_again), None, shift, column, c))
     return sums
 
 
@@ -91,7 +93,7 @@ def fusednorm_forward(
     n = run_time_sizes(row_units, row_programs, c)
     row = coordinate(c.row_programs, n).to(c.row_dtype) * c.tile_rows
     if c.segment >= c.width:
-        tile = _load_total((x, residual), row, 0, n, c)
+        tile = _load_total((x, residual), row, 0, n, c, c.read_last)
         if c.parameters_first:
             parameters = _load_parameters((scale, bias), row, 0, n, c)
         statistics = row_statistics(_held_sums, tile, c)
@@ -101,6 +103,6 @@ def fusednorm_forward(
     else:
         statistics = row_statistics(_looped_sums, ((x, residual), row, n), c)
         for column in range(0, c.width, c.segment):
-            tile = _load_total((x, residual), row, column, n, c)
+            tile = _load_total((x, residual), row, column, n, c, c.read_last)
             parameters = _load_parameters((scale, bias), row, column, n, c)
             _store_outputs((y, total), tile, statistics, parameters, row, column, n, c)

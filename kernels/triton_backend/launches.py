@@ -161,6 +161,8 @@ def _launch(
             whole_blocks=last_segment // plan.block,
             stages=plan.stages,
             recompute=plan.recompute,
+            read_again="evict_last" * plan.evict,
+            read_last="evict_first" * plan.evict,
             **grid_axes,
             **strides,
             **constants,

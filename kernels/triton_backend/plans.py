@@ -6,7 +6,8 @@ them. Where the normalized axes are the last, no plan depends on the number of r
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from fusednorm.kernels.geometry import ACTIVATIONS, PARAMETER_GRADIENTS, Geometry
 from fusednorm.kernels.plan_choice import choose_plan
@@ -18,6 +19,10 @@ _STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
 _LEAST_THREADS = 128  # A warp for each of an SM's four schedulers.
 _LEAST_LANES_USED = 0.85
 _MOST_BLOCKS = 16  # More compile slowly, and make long chains of native sums.
+# What others measured to be fastest on an H100, each up to a width.
+_QUACK_PROGRAMS_PER_SM = {256: 16, 1024: 8, 2048: 4, 4096: 2, 8192: 1}
+_HELION_WARPS = {1536: 4, 7168: 8, math.inf: 16}
+_TOKAMAX_TILE_ROWS = {"forward": (8,), "backward": (32, 64)}  # At width 128, on 4 warps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Plan:
     stages: int = 1  # Of the backward's loop: the loads of `stages - 1` tiles wait in shared memory.
     programs_per_sm: int = 1  # Of the backward.
     recompute: int = 0  # 1 makes the backward spend 4 instructions an element to save registers.
+    evict: int = 0  # 1 makes the forward tell the caches which of its inputs it won't read again.
 
     @property
     def segment(self) -> int:
@@ -52,6 +58,10 @@ class Plan:
 
 def _next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
+
+
+def _at_width(choices: Mapping[Any, int], width: int) -> int:
+    return next(choice for widest, choice in choices.items() if width <= widest)
 
 
 class _Planner:
@@ -153,6 +163,26 @@ class _Planner:
         # Few large programs keep the forward's rows in L2 for their second reading.
         return self.looped(128, 2 if self.contiguous else 4) if self.backward else self.looped(512, 2)
 
+    def published(self) -> Iterator[Plan]:
+        """Other libraries' choices, fitted to these kernels."""
+        width, best = self.call.width, self.best()
+        if not self.backward:
+            yield dataclasses.replace(best, evict=1)
+        if not self.contiguous:
+            return
+        if 64 < width <= 128:
+            yield from (self.pipelined(Plan(rows, 128, 1, 4)) for rows in _TOKAMAX_TILE_ROWS[self.call.kind])
+        if self.backward and width <= max(_QUACK_PROGRAMS_PER_SM):
+            programs = _at_width(_QUACK_PROGRAMS_PER_SM, width)
+            # With the built-in tile, and with the one that needs the fewest registers and so lets most of them in.
+            for plan in (best, min(self.resident(self.vector), key=lambda p: p.elements_per_thread, default=best)):
+                yield dataclasses.replace(plan, programs_per_sm=programs, stages=min(plan.stages, 3))  # Two buffers.
+        if not self.backward and 2 * width >= _LEAST_THREADS * self.vector:  # Narrower rows leave loads too small.
+            warps = _at_width(_HELION_WARPS, width)
+            block = min(32 * warps * self.vector, _next_power_of_two(width))
+            if self.fits(plan := Plan(1, block, math.ceil(width / block), warps)):
+                yield plan
+
     def alternatives(self) -> Iterator[Plan]:
         best = self.best()
         if self.backward:
@@ -168,7 +198,7 @@ class _Planner:
 def candidates(call: Call) -> list[Plan]:
     """The built-in plan, then others worth timing."""
     planner = _Planner(call)
-    return list(dict.fromkeys([planner.best(), *planner.alternatives()]))
+    return list(dict.fromkeys([planner.best(), *planner.published(), *planner.alternatives()]))
 
 
 def plan_for(call: Call) -> Plan:

@@ -8,6 +8,8 @@ and `n` the sizes that arrive at run time, so that a new number of rows needs no
 import triton
 import triton.language as tl
 
+_NO_HINT = tl.constexpr("")  # Triton 3.6 takes no bare string as a default.
+
 
 @triton.jit
 def run_time_sizes(row_units: tl.tensor, row_programs: tl.tensor, c: tl.constexpr) -> tl.tuple:
@@ -81,20 +83,28 @@ def _load_rows(
     height: tl.constexpr,
     n: tl.tuple,
     c: tl.constexpr,
+    eviction: tl.constexpr = _NO_HINT,
 ) -> tl.tuple:
     start = corner(array, strides, row, column, n, c)
     tile = ()
     for i in tl.static_range(c.blocks):
-        tile += (tl.load(start + _offsets(strides, height, i, n, c), _inside(row, column, height, i, n, c), other=0.0),)
+        addresses = start + _offsets(strides, height, i, n, c)
+        tile += (tl.load(addresses, _inside(row, column, height, i, n, c), other=0.0, eviction_policy=eviction),)
     return tile
 
 
 @triton.jit
 def load(
-    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr
+    array: tl.tensor,
+    strides: tl.constexpr,
+    row: tl.tensor,
+    column: tl.tensor,
+    n: tl.tuple,
+    c: tl.constexpr,
+    eviction: tl.constexpr = _NO_HINT,
 ) -> tl.tuple:
     """A whole tile, with zeros past the array's edges."""
-    return _load_rows(array, strides, row, column, c.tile_rows, n, c)
+    return _load_rows(array, strides, row, column, c.tile_rows, n, c, eviction)
 
 
 @triton.jit
