@@ -122,7 +122,7 @@ def test_rows_show_a_contestants_extra_work(bench, gpu, scripted, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
     run = bench(f"time {SMALL} --implementation triton tokamax")
     (ours,), (peer,) = (run.rows("time", phase="forward", implementation=name) for name in ("triton", "tokamax"))
-    assert (ours["copy_bytes"], peer["copy_bytes"] // (20 * 128 * 2)) == (0, 2)
+    assert ours["copy_bytes"] == 0 and peer["copy_bytes"] >= 2 * (20 * 128 * 2)  # x, read and written.
     assert peer["bytes_over_least"] > ours["bytes_over_least"] + 1
     assert "XLA added a memcpy to tokamax forward" in run.out
     assert run.rows("time", phase="training", implementation="triton")[0]["kernels"] == ["triton", "triton"]

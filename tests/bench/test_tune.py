@@ -72,7 +72,12 @@ def test_the_hard_input_is_small_and_has_the_key_of_the_search(operation, rows, 
 
 
 def test_a_model_with_an_f32_stream_and_an_f16_result_finds_its_plans(bench, gpu, scripted, cupti):
-    scripted["triton"].plans = [{"microseconds": n} for n in (9, 3)]
+    def spoil(call, plan, results):
+        if plan["microseconds"] == 1 and call.shape[0] == 20:
+            results.get("dresidual", results.get("y")).fill(0)
+
+    scripted["triton"].plans = [{"microseconds": n} for n in (9, 3, 1)]
+    scripted["triton"].spoil = spoil
     flags = "--operation add_rms_norm --residual-dtype f32 --result-dtype f16 --implementation triton"
     run = bench(f"tune --shape 20x128 {flags}")
     assert {(row["residual_dtype"], row["result_dtype"]) for row in run.rows("tune")} == {("float32", "float16")}
