@@ -12,6 +12,21 @@ def _offset(by: float) -> Draw:
     return lambda normal: by + normal
 
 
+def some_rows_offset(normal: np.ndarray) -> np.ndarray:
+    """Every third row is far from zero, so it repeats its sums while others in its tile need not."""
+    return normal + 30 * (np.arange(len(normal)) % 3 == 1)[:, None]
+
+
+# On an H100 each program of a backward makes about ten trips of its loop, so every buffer of a pipeline is used again.
+# The row counts are prime, so that no tile or grid divides them. An interpreter would take minutes on each.
+LONG_LOOPS = (
+    Case((10007, 768), "bfloat16", center=False, residual="bfloat16"),
+    Case((40009, 256), "bfloat16", x=some_rows_offset),
+    Case((10007, 1152), "bfloat16", residual="bfloat16"),
+    Case((1259, 8192), "float16", center=False, promote_stats=False),
+)
+
+
 def _with_columns(columns: int | slice, value: float, offset: float = 0, noise: float = 0) -> Draw:
     def draw(normal: np.ndarray) -> np.ndarray:
         x = offset + normal

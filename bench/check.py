@@ -46,16 +46,17 @@ def _varied_first(jobs: list[Job]) -> list[Job]:
     return [job for turn in itertools.zip_longest(*kinds.values()) for job in turn if job]
 
 
-def _jobs(chosen: Selection, with_huge: bool) -> list[Job]:
+def _jobs(chosen: Selection, with_huge: bool, with_long_loops: bool = False) -> list[Job]:
     if chosen.shapes:
         shaped = [
             case for workload in chosen.workloads() for case in chosen.in_modes(workload.case, selection.ALL_MODES)
         ]
         return [Job(f"given shape: {case}", case) for case in shaped]
     huge = [Job(f"past 2^31 elements: {case}", case, urgent=True) for case in PAST_INT32 if with_huge]
+    long = [Job(f"long loop: {case}", case, urgent=True) for case in cases.LONG_LOOPS if with_long_loops]
     jobs = _varied_first([Job(*pair) for pair in cases.all_cases().items()])
     jobs[0] = jobs[0]._replace(urgent=True)  # No back end goes wholly unchecked.
-    return [job for job in jobs + huge if chosen.admits(job.case)]
+    return [job for job in jobs + long + huge if chosen.admits(job.case)]
 
 
 def _is_periodic(case: Case) -> bool:
@@ -114,7 +115,8 @@ def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> 
     names = chosen.implementations or [name for name in selection.OURS if machine.gpu or name != "xla"]
     weights = [_KERNEL_WEIGHT if name in backends.BACKENDS else 1 for name in names]
     for index, name in enumerate(names):
-        jobs = _jobs(chosen, with_huge=machine.gpu is not None and name in backends.BACKENDS)
+        kernels_on_gpu = machine.gpu is not None and name in backends.BACKENDS
+        jobs = _jobs(chosen, with_huge=kernels_on_gpu, with_long_loops=kernels_on_gpu and not machine.interpret)
         if not jobs:
             raise results.UsageError("no built-in case has that operation, dtype and mode. Add --shape to make one.")
         rows = []

@@ -23,6 +23,10 @@ def hard_cases():
                 # The Mosaic GPU interpreter takes seconds a case.
                 marks += [pytest.mark.slow] * (backend_name == "pallas-interpreted" and not marks)
                 yield pytest.param(backend, case, id=f"{backend_name}: {name}", marks=marks)
+        if backend_name.endswith("-gpu"):
+            for case in cases.LONG_LOOPS:
+                if accepts(backend, case):
+                    yield pytest.param(backend, case, id=f"{backend_name}: long loop: {case}")
 
 
 @pytest.mark.parametrize(("backend", "case"), list(hard_cases()))

@@ -2,7 +2,7 @@ import dataclasses
 
 import pytest
 
-from fusednorm.bench import cases, check, machine, selection
+from fusednorm.bench import cases, check, machine, results, selection
 from fusednorm.bench.selection import Selection
 from fusednorm.kernels import backends, device
 
@@ -59,6 +59,16 @@ def test_a_gpu_checks_the_huge_cases_whatever_the_budget(bench, gpu, monkeypatch
     assert (small["status"], small["errors"].keys()) == ("ok", {"y", "dx", "dscale"})
     assert huge["note"].startswith("too large: needs about 21.5 GB")
     assert {row["note"] for row in others if row["status"] != "ok"} == {"out of time; give a larger --budget"}
+
+
+@pytest.mark.parametrize(("target", "checked"), [(device.H100, ["triton", "pallas"]), (device.INTERPRETED, [])])
+def test_only_a_real_gpu_checks_the_long_loops_and_whatever_the_budget(bench, gpu, monkeypatch, target, checked):
+    monkeypatch.setattr(machine, "detect", lambda: dataclasses.replace(gpu, gpu=target))
+    monkeypatch.setattr(check, "_start", lambda *_: (results.skipped("started"), None))
+    rows = bench("check --budget 1e-9").rows("check", note="started")
+    assert [(row["implementation"], row["case"]) for row in rows if row["case"].startswith("long loop")] == [
+        (name, f"long loop: {case}") for name in checked for case in cases.LONG_LOOPS
+    ]
 
 
 def test_compiling_ahead_keeps_each_case_with_its_result(bench, gpu, monkeypatch):
