@@ -8,12 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import traverse_util
 
 from fusednorm import fuse_norms
-from fusednorm.bench import accuracy
+from fusednorm.bench import accuracy, shapes
+from tests import machine_code
 from tests.flax_layers.support import count_norms
+from tests.machine_code.support import BACKENDS, backward_launch, with_sms
 
 pytestmark = pytest.mark.slow
+ROWS = 75  # Tokens. On one SM they make about ten trips of a backward's loop, and end in part of a tile.
 
 
 @pytest.fixture(scope="module")
@@ -42,35 +46,79 @@ def test_every_norm_is_swapped_and_only_norms_stay_in_f32(loaded):
 
 
 @pytest.fixture(scope="module")
-def activations(loaded):
-    """The input and the parameters of each norm. The first token's row holds the model's largest outliers."""
-    model, variables, tokens = loaded
+def norms(loaded):
+    """Each norm's operands and cotangents under the model's loss, and the model's own gradient of its scale.
 
-    @jax.jit
-    def collect(variables):
-        seen = []
+    A norm's input is the sum of the stream and the branch before it. The first token's row holds the largest outliers.
+    """
+    model, variables, tokens = loaded
+    is_branch = re.compile("wpe|attn_c_proj|mlp_c_proj").fullmatch
+
+    def loss(variables, nudges):
+        """A nudge is a zero that is added to a module's output, so its gradient is that output's cotangent."""
+        seen, latest = [], {}
 
         def record(proceed, args, kwargs, context):
-            if isinstance(context.module, nn.LayerNorm) and context.method_name == "__call__":
-                parameters = context.module.variables["params"]
-                seen.append({"x": args[0], "scale": parameters["scale"][None], "bias": parameters["bias"][None]})
-            return proceed(*args, **kwargs)
+            module, output = context.module, proceed(*args, **kwargs)
+            if context.method_name != "__call__":
+                return output
+            if isinstance(module, nn.LayerNorm):
+                parameters = {name: value[None] for name, value in module.variables["params"].items()}
+                paths.append(module.path)
+                seen.append({"x": args[0], **parameters, **latest})
+                latest["stream"] = args[0]
+                return output + nudges["dy"][len(seen) - 1]
+            if is_branch(module.name or ""):
+                latest["branch"] = output
+                return output + nudges["dbranch"][len(seen)]
+            latest.setdefault("stream", output)  # The words' embeddings.
+            return output
 
         with nn.intercept_methods(record):
-            model.apply(variables, tokens[:16])
-        return seen
+            logits = model.apply(variables, tokens[:ROWS])
+        return -jax.nn.log_softmax(logits)[np.arange(ROWS), tokens[1 : ROWS + 1]].mean(), seen
 
-    return jax.device_get(collect(variables))
+    paths, zeros = [], jnp.zeros((14, ROWS, model.width), jnp.bfloat16)
+    differentiate = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    (gradients, cotangents), seen = jax.device_get(differentiate(variables, {"dy": zeros, "dbranch": zeros}))
+    gradients = traverse_util.flatten_dict(gradients["params"])
+    for index, (norm, path) in enumerate(zip(seen, paths, strict=True)):
+        # What comes back to a sum past its norm is the next sum's cotangent, which the next branch gets too.
+        norm |= {"dy": cotangents["dy"][index], "dtotal": cotangents["dbranch"][index + 1]}
+        norm["dscale"] = gradients[*path, "scale"][None]
+    assert len(seen) == 13
+    assert max(np.abs(norm["x"]).max() for norm in seen) > 256  # Its square overflows f16.
+    return seen
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("promote_stats", [True, False])
-def test_real_activations_through_the_interpreted_kernels(activations, dtype, promote_stats):
-    assert len(activations) == 13
-    assert max(np.abs(norm["x"]).max() for norm in activations) > 256  # Its square overflows f16.
-    case = accuracy.Case(activations[0]["x"].shape, dtype, epsilon=1e-5, promote_stats=promote_stats)
+def test_real_activations_through_the_interpreted_kernels(norms, dtype, promote_stats):
+    case = accuracy.Case((16, 768), dtype, epsilon=1e-5, promote_stats=promote_stats)
     step = jax.jit(accuracy.step(case, implementation="triton", interpret=True))
-    for index, norm in enumerate(activations):
-        values = accuracy.inputs(case) | norm | {"x": norm["x"].astype(jnp.dtype(dtype))}
+    for index, norm in enumerate(norms):
+        real = {"x": norm["x"][:16].astype(jnp.dtype(dtype)), "scale": norm["scale"], "bias": norm["bias"]}
+        values = accuracy.inputs(case) | real
         errors = accuracy.errors(case, jax.device_get(step(values)), values)
         assert all(error.ok for error in errors.values()), (index, errors)
+
+
+@pytest.mark.machine_code
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("residual", [None, "bfloat16"], ids=["plain", "residual"])
+@pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_real_activations_and_gradients_through_the_machine_code(norms, backend, center, residual):
+    case = accuracy.Case((ROWS, 768), "bfloat16", center, residual=residual, epsilon=1e-5)
+    step = machine_code.Executable(accuracy.step(case, implementation=backend), shapes.structs(case), gpu=with_sms(1))
+    for index, norm in enumerate(norms):
+        real = norm | ({"x": norm["branch"], "residual": norm["stream"]} if residual else {})
+        values = {name: real[name] for name in case.types}
+        results, launches = step(values)
+        assert max(backward_launch(launches, backend).trips) >= 10
+        errors, truth = accuracy.errors(case, results, values), accuracy.expected(case, values)
+        assert all(error.ok for error in errors.values()), (index, errors)
+        for name in ("y", "dx"):
+            assert np.mean(results[name] == truth[name].astype(jnp.bfloat16)) >= 0.99, (index, name)
+        if center:  # These are the model's own norms, so the values above are really its own.
+            assert np.linalg.norm(results["dscale"] - norm["dscale"]) < 0.01 * np.linalg.norm(norm["dscale"]), index
