@@ -47,7 +47,7 @@ def test_every_norm_is_swapped_and_only_norms_stay_in_f32(loaded):
 
 @pytest.fixture(scope="module")
 def norms(loaded):
-    """Each norm's operands and cotangents under the model's loss, and the model's own gradient of its scale.
+    """Each norm's operands and cotangents under the model's loss, and the model's own `dscale` and `dresidual`.
 
     A norm's input is the sum of the stream and the branch before it. The first token's row holds the largest outliers.
     """
@@ -85,7 +85,7 @@ def norms(loaded):
     for index, (norm, path) in enumerate(zip(seen, paths, strict=True)):
         # What comes back to a sum past its norm is the next sum's cotangent, which the next branch gets too.
         norm |= {"dy": cotangents["dy"][index], "dtotal": cotangents["dbranch"][index + 1]}
-        norm["dscale"] = gradients[*path, "scale"][None]
+        norm |= {"dscale": gradients[*path, "scale"][None], "dresidual": cotangents["dbranch"][index]}
     assert len(seen) == 13
     assert max(np.abs(norm["x"]).max() for norm in seen) > 256  # Its square overflows f16.
     return seen
@@ -120,5 +120,7 @@ def test_real_activations_and_gradients_through_the_machine_code(norms, backend,
         assert all(error.ok for error in errors.values()), (index, errors)
         for name in ("y", "dx"):
             assert np.mean(results[name] == truth[name].astype(jnp.bfloat16)) >= 0.99, (index, name)
-        if center:  # These are the model's own norms, so the values above are really its own.
-            assert np.linalg.norm(results["dscale"] - norm["dscale"]) < 0.01 * np.linalg.norm(norm["dscale"]), index
+        # The model's norms are LayerNorms, so its gradients show that the values above are really its own.
+        for name in {"dscale", "dresidual"} & results.keys() if center else ():
+            ours, flax = results[name].astype(np.float32), norm[name].astype(np.float32)
+            assert np.linalg.norm(ours - flax) < 0.01 * np.linalg.norm(flax), (index, name)

@@ -147,7 +147,8 @@ class Executable:
     def __call__(self, *arrays):
         self._launches = []
         with ThreadPoolExecutor(1) as self._worker, jax.default_device(jax.devices("cpu")[0]):
-            self._worker.submit(int).result()  # XLA's threads flush subnormals, and so would one that they started.
+            # JAX 0.11 runs callbacks with subnormals flushed, which a thread started from one would inherit.
+            self._worker.submit(int).result()
             results = jax.device_get(self._on_cpu(*jax.tree.leaves(arrays)))
         # The first fault in time is the cause of any other.
         launches = [(place, Launch(self.calls[place].kernel, trips.result())) for place, trips in self._launches]

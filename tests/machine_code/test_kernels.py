@@ -156,6 +156,15 @@ def test_offsets_past_32_bits(backend, shape):
     assert not failures(tail, results)
 
 
+@VERSIONS
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_subnormals_reach_a_kernel_and_come_back(backend):
+    """JAX 0.11 flushes them while it runs a callback, and the simulator must not."""
+    x, scale = np.ones((1, 128), np.float32), np.full(128, 2.0**-130, np.float32)
+    y, _ = machine_code.run(lambda x, scale: rms_norm(x, scale, epsilon=0, implementation=backend), x, scale)
+    np.testing.assert_array_equal(y[0].view(np.uint32), scale.view(np.uint32))
+
+
 def without(opcode):
     return lambda ptx: re.sub(rf"{re.escape(opcode)}[^;]*;", "", ptx)
 
