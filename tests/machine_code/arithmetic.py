@@ -86,6 +86,8 @@ INTEGER = {
     "not": operator.invert,
     "shl": lambda a, amount: a << _shift(a, amount),
     "shr": lambda a, amount: a >> _shift(a, amount),
+    "shf.l.wrap": lambda low, high, amount: high << amount % 32 | low >> 32 - amount % 32,
+    "shf.r.wrap": lambda low, high, amount: low >> amount % 32 | high << 32 - amount % 32,
     "bfe": _bit_field,
     "bfi": _insert_bits,
     "prmt": _permute,

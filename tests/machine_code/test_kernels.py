@@ -74,6 +74,7 @@ def on_two_sms(case):
         *on(
             "triton",
             Case((5, 3)),
+            Case((2, 5, 256), "bfloat16", residual="bfloat16"),
             Case((9, 256), "float64", param_dtype="float64"),
             Case((131, 64), "bfloat16", epsilon=0),
             Case((3, 24, 7), "bfloat16", axes=(1,)),
