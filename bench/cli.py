@@ -35,14 +35,15 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
 
 def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
     """Skipped rows are no success. Nor is a model alone when norms were wanted: with no kernel it still runs on XLA."""
-    ours = [row for row in rows if row["implementation"] in selection.OURS]
+    only_others = chosen.implementations and set(chosen.implementations).isdisjoint(selection.OURS)
+    ours = [row for row in rows if row["implementation"] in (chosen.implementations if only_others else selection.OURS)]
     ran = {row["implementation"] for row in ours if row["status"] == "ok"}
     idle = [name for name in chosen.implementations if name in selection.OURS and name not in ran]
     wanted = [row for row in ours if "operation" in row] or ours
     if not idle and any(row["status"] == "ok" for row in wanted):
         return True
-    fix = "The skipped rows say why." if ours else f"Add one of {', '.join(selection.OURS)} to --implementation."
-    out.show(f"Nothing was measured for {', '.join(idle) or 'any norm of ours'}. {fix}")
+    names = ", ".join(idle or chosen.implementations) or "any norm of ours"
+    out.show(f"Nothing was measured for {names}. The skipped rows say why.")
     return False
 
 

@@ -61,6 +61,12 @@ def test_rows_too_wide_for_registers_are_read_twice_in_the_backward():
     assert training.bytes <= 1.45 * shapes.least_bytes(case)["training"]
 
 
+@pytest.mark.versions
+def test_more_rows_than_32_bits_count():
+    case = Case((2**31 + 5, 2), "bfloat16", center=False)
+    assert count(shapes.training_step(accuracy.forward(case)), shapes.structs(case)).kernels == ["triton"] * 2
+
+
 def test_the_counts_tell_the_reference_from_the_kernels():
     case = shapes.WORKLOADS["GPT-2"]
     training = count(shapes.training_step(accuracy.forward(case, implementation="xla")), shapes.structs(case))

@@ -83,7 +83,8 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
     """From the inputs that are present to the outputs that are."""
 
     def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
-        with LANGUAGE_LOCK:  # jax-triton compiles as it lowers.
+        # jax-triton compiles as it lowers, and takes a size past 32 bits only in 64-bit mode.
+        with LANGUAGE_LOCK, jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = jax_compat.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
             _forget_old_kernels(launch.kernel)
         return lowered

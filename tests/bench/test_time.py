@@ -182,7 +182,7 @@ def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch)
     assert backward <= 1.01 * (training - forward)
 
 
-def test_timing_only_others_is_a_failure(bench, gpu, scripted, monkeypatch):
+def test_timing_only_others_is_a_failure_unless_asked_for(bench, gpu, scripted, monkeypatch):
     """With no kernel a model still runs, on XLA."""
     monkeypatch.setattr(time_block, "rows", lambda *_: [[BLOCK_ON_XLA]])
     for backend in scripted.values():
@@ -191,6 +191,7 @@ def test_timing_only_others_is_a_failure(bench, gpu, scripted, monkeypatch):
     assert run.rows("time", implementation="flax", status="ok") and run.rows("block_time", status="ok")
     assert run.status == 1 and "Nothing was measured for any norm of ours" in run.out
     assert bench("time --operation block").status == 0
+    assert bench(f"time {SMALL} --implementation flax").status == 0  # Nothing of ours was asked for.
 
 
 def test_short_is_the_headline_shapes(bench, gpu):
