@@ -35,10 +35,11 @@ test-slow: $(INSTALLED)
 	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
 
 lint: $(INSTALLED)
-	$(VENV)/bin/python -m pip install -q ruff mypy
+	$(VENV)/bin/python -m pip install -q ruff mypy import-linter
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 # What .ci/gpu needs on a machine with JAX 0.11, Triton 3.6, Flax and pytest, but no network.
 wheels:

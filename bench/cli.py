@@ -5,13 +5,16 @@ import math
 import sys
 from collections.abc import Sequence
 
-from fusednorm.bench import check, cost, flags, machine, plot, report, selection, timing, tune
-from fusednorm.bench.budget import Budget
-from fusednorm.bench.machine import DeviceLostError, Machine
-from fusednorm.bench.report import Report
-from fusednorm.bench.results import Results, Row, UsageError
-from fusednorm.bench.selection import Selection
-from fusednorm.kernels import tuning
+from fusednorm.bench import flags
+from fusednorm.bench.commands import check, cost, plot, timing, tune
+from fusednorm.bench.output import report
+from fusednorm.bench.output.report import Report
+from fusednorm.bench.output.results import OURS, Results, Row, UsageError
+from fusednorm.bench.timing import machine
+from fusednorm.bench.timing.budget import Budget
+from fusednorm.bench.timing.machine import DeviceLostError, Machine
+from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.planning import tuning
 
 _GPU_CHECK_SHARE, _CPU_CHECK_SHARE = 1 / 4, 1 / 2
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
@@ -35,10 +38,10 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
 
 def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
     """Skipped rows are no success. Nor is a model alone when norms were wanted: with no kernel it still runs on XLA."""
-    only_others = chosen.implementations and set(chosen.implementations).isdisjoint(selection.OURS)
-    ours = [row for row in rows if row["implementation"] in (chosen.implementations if only_others else selection.OURS)]
+    only_others = chosen.implementations and set(chosen.implementations).isdisjoint(OURS)
+    ours = [row for row in rows if row["implementation"] in (chosen.implementations if only_others else OURS)]
     ran = {row["implementation"] for row in ours if row["status"] == "ok"}
-    idle = [name for name in chosen.implementations if name in selection.OURS and name not in ran]
+    idle = [name for name in chosen.implementations if name in OURS and name not in ran]
     wanted = [row for row in ours if "operation" in row] or ours
     if not idle and any(row["status"] == "ok" for row in wanted):
         return True
@@ -49,7 +52,7 @@ def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
 
 def _time(chosen: Selection, here: Machine, out: Report, budget: Budget, short: bool = False) -> bool:
     rows = timing.run(chosen, here, out, budget, short)
-    ours_failed = any(row["status"] == "failed" and row["implementation"] in selection.OURS for row in rows)
+    ours_failed = any(row["status"] == "failed" and row["implementation"] in OURS for row in rows)
     return _measured_ours(rows, chosen, out) and not ours_failed
 
 

@@ -7,10 +7,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from fusednorm.bench import cost, selection, timing
-from fusednorm.bench.results import UsageError
-from fusednorm.bench.selection import Selection
-from fusednorm.kernels import backends
+from fusednorm.bench.commands import cost, timing
+from fusednorm.bench.output.results import OURS, UsageError
+from fusednorm.bench.workloads import selection
+from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.rules import backends
 
 PROGRAM = "fusednorm-bench"
 # With room for the overrun of the last job, a run takes under 5 minutes on a GPU and 2 without.
@@ -90,7 +91,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             _add_run(sub, budget)
         return sub
 
-    command("check", "hold each back end to the accuracy bounds", (), selection.OURS, "no limit")
+    command("check", "hold each back end to the accuracy bounds", (), OURS, "no limit")
     sub = command(
         "time", "time the norms beside Flax, peers and a copy", ["block", "decode"], timing.IMPLEMENTATIONS, "no limit"
     )

@@ -11,9 +11,9 @@ from flax.linen import dtypes
 from flax.typing import Initializer
 from jax.typing import ArrayLike
 
-from fusednorm.kernels import validation
-from fusednorm.kernels.normalize import normalize
-from fusednorm.kernels.spec import Shape
+from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.normalize import normalize
+from fusednorm.kernels.ops.operands import Shape
 
 
 class Unset(enum.Enum):

@@ -10,7 +10,7 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
 from fusednorm.flax_layers import layer
-from fusednorm.kernels import validation
+from fusednorm.kernels.api import validation
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
 

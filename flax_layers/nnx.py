@@ -11,8 +11,8 @@ from flax.typing import Axes, Dtype, Initializer, PromoteDtypeFn
 from jax.typing import ArrayLike
 
 from fusednorm.flax_layers import layer
-from fusednorm.kernels import validation
-from fusednorm.kernels.normalize import promote
+from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.normalize import promote
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
 

@@ -1,9 +1,11 @@
 """Fused LayerNorm and RMSNorm for JAX and Flax. The NNX layers are in `fusednorm.flax_layers.nnx`."""
 
+import sys
+
 from fusednorm.flax_layers.casting import cast_params
 from fusednorm.flax_layers.fusing import fuse_norms
 from fusednorm.flax_layers.linen import FusedLayerNorm, FusedRMSNorm
-from fusednorm.kernels.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 
 __all__ = [
     "FusedLayerNorm",
@@ -15,3 +17,13 @@ __all__ = [
     "layer_norm",
     "rms_norm",
 ]
+
+# Pickles name a function or a class by its module, so those that a release had stay importable.
+for _released, _now in {
+    "flax_layers.fusing_linen": "flax_layers.fusing.linen",
+    "flax_layers.fusing_nnx": "flax_layers.fusing.nnx",
+    "flax_layers.swapping": "flax_layers.fusing.swapping",
+    "kernels.functions": "kernels.api.functions",
+    "kernels.backends": "kernels.rules.backends",
+}.items():
+    sys.modules[f"{__name__}.{_released}"] = sys.modules[f"{__name__}.{_now}"]

@@ -3,8 +3,9 @@
 import jax
 import pytest
 
-from fusednorm.bench import shapes
-from fusednorm.kernels import backends, device
+from fusednorm.bench.workloads import shapes
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.rules import backends
 
 HAS_GPU = jax.default_backend() == "gpu"
 HAS_PALLAS = jax.__version_info__ >= (0, 11)

@@ -18,3 +18,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def no_plan_is_ignored(caplog):
+    """Or a test of a plan would run the built-in one."""
+    with caplog.at_level("INFO", "fusednorm"):
+        yield
+    assert not [record for record in caplog.get_records("call") if "ignoring the tuned" in record.getMessage()]

@@ -1,5 +1,6 @@
 """Installed outside the checkout, the package is whole and runs."""
 
+import collections
 import configparser
 import os
 import shutil
@@ -30,6 +31,10 @@ def test_setup_cfg_lists_every_subpackage():
     config.read(ROOT / "setup.cfg")
     found = {".".join(("fusednorm", *path.parent.parts)) for path in shipped(ROOT)}
     assert set(config["options"]["packages"].split()) == {"fusednorm", *found}
+
+
+def test_no_folder_has_more_than_14_files():
+    assert max(collections.Counter(path.parent for path in shipped(ROOT)).values()) <= 14
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import pathlib
 import re
 import tempfile
 
-from fusednorm.bench import offline
+from fusednorm.kernels import offline
 
 
 def dump(function, *arguments):

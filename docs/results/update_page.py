@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fusednorm.bench import plot, results, selection
-from fusednorm.bench.results import Row
-from fusednorm.kernels.backends import BACKENDS
+from fusednorm.bench.commands import plot
+from fusednorm.bench.output import results
+from fusednorm.bench.output.results import Row
+from fusednorm.bench.workloads import selection
+from fusednorm.kernels.rules.backends import BACKENDS
 
 FOLDER = pathlib.Path(__file__).parent
 PAGE = FOLDER.parent / "benchmarks.md"
@@ -96,7 +98,7 @@ def _fallback(cpu: dict[str, Any]) -> str:
         tenth = _rows(cpu, "time", rows=first["rows"] / 10, **same)
         spread = f"{max(row['spread'] for row in own):.0%}"
         growth = ", ".join(f"{a['microseconds'] / b['microseconds']:.1f}x" for a, b in zip(own, tenth, strict=False))
-        lines.append([selection.title(first), *(f"{1 / row['speedup']:.2f}x" for row in own), spread, growth or "-"])
+        lines.append([results.title(first), *(f"{1 / row['speedup']:.2f}x" for row in own), spread, growth or "-"])
     return _table(["Workload", "Forward", "Backward", "Training", "Spread", "Over a tenth of the rows"], lines)
 
 

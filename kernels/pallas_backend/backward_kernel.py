@@ -13,8 +13,8 @@ from typing import Any
 import jax
 
 from fusednorm.kernels.pallas_backend import prefetch, running_sums
-from fusednorm.kernels.pallas_backend.moments import moments
 from fusednorm.kernels.pallas_backend.plans import Chunk, Schedule
+from fusednorm.kernels.pallas_backend.statistics import moments
 from fusednorm.kernels.pallas_backend.tiles import Ref, Share, Tile
 
 

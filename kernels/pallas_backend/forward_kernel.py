@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusednorm.kernels.pallas_backend.moments import moments
 from fusednorm.kernels.pallas_backend.plans import Chunk, Schedule
+from fusednorm.kernels.pallas_backend.statistics import moments
 from fusednorm.kernels.pallas_backend.tiles import Ref, Share, Tile
 
 

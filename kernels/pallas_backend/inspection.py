@@ -1,33 +1,19 @@
 """Compiles a kernel for a GPU that need not be present, and reads what Mosaic GPU's compiler reports about it."""
 
-import contextlib
 import functools
 import os
 import pathlib
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from unittest import mock
 
 import jax
 
-from fusednorm.bench import offline  # Mosaic GPU compiles only inside XLA. Nothing but the benchmark comes here.
-from fusednorm.kernels.compiled import CompiledKernel
-from fusednorm.kernels.pallas_backend.launch import Launch
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline.kernel_stats import CompiledKernel
+from fusednorm.kernels.pallas_backend.launches import Launch
 from fusednorm.kernels.pallas_backend.plans import THREADS, Schedule
-
-
-@contextlib.contextmanager
-def _dumping() -> Iterator[pathlib.Path]:
-    variable, before = "MOSAIC_GPU_DUMP_TO", os.environ.get("MOSAIC_GPU_DUMP_TO")
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ[variable] = folder
-        try:
-            yield pathlib.Path(folder)
-        finally:
-            del os.environ[variable]
-            if before is not None:
-                os.environ[variable] = before
 
 
 def reports(schedule: Schedule) -> dict[str, str]:
@@ -35,9 +21,9 @@ def reports(schedule: Schedule) -> dict[str, str]:
     launch = Launch(schedule)
     launch.name += f"_{uuid.uuid4().hex}"  # A kernel found in a cache reports nothing.
     operands = [jax.ShapeDtypeStruct(buffer.type.shape, buffer.type.dtype) for buffer in launch.operands]
-    with _dumping() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
         offline.compile_for(launch.kernel(), *operands, gpu=schedule.call.gpu)
-        found = {file.suffix[1:]: file.read_text() for file in folder.glob(f"{launch.name}*")}
+        found = {file.suffix[1:]: file.read_text() for file in pathlib.Path(folder).glob(f"{launch.name}*")}
     passes = found.pop("log", "")
     end = passes.find("\n", passes.rfind("gpu.launch_func"))
     return found | {"host": passes[passes.rfind("func.func", 0, end) : end]}
@@ -59,7 +45,7 @@ def _bytes_in_flight(schedule: Schedule) -> int:
         return schedule.stages * schedule.stage_bytes
     # What the row sums wait for. The backward's loads share registers with its sums, so count one chunk of them.
     columns = schedule.call.width if schedule.call.kind == "forward" else schedule.chunks[0].size
-    awaited = [t for t in schedule.call.operands if t.name in ("x", "residual", "dy") and schedule.by_row(t)]
+    awaited = [t for t in schedule.call.operands if not t.is_parameter and t.name != "dtotal" and schedule.by_row(t)]
     return sum(schedule.tile_rows * columns * t.dtype.itemsize for t in awaited)
 
 

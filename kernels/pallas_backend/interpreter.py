@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from fusednorm.kernels.pallas_backend import mosaic_compat
-from fusednorm.kernels.spec import Tensor
+from fusednorm.kernels.compat import mosaic
+from fusednorm.kernels.ops.operands import Operand
 
 PARAMETERS = plgpu.InterpretGPUParams(detect_races=True)
 # One thread, because the interpreter's memory is global while devices, and calls on one device, run at the same time.
@@ -27,15 +27,15 @@ def _on_the_worker(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def as_host_function(
-    kernel: Callable[..., Sequence[jax.Array]], operands: Sequence[Tensor], results: Sequence[Tensor]
+    kernel: Callable[..., Sequence[jax.Array]], operands: Sequence[Operand], results: Sequence[Operand]
 ) -> Callable[..., list[np.ndarray]]:
     """For `staging.host_call`. `kernel` was made with `interpret=PARAMETERS`."""
-    compiled = _on_the_worker(mosaic_compat.compile_interpreted, kernel, operands, results)
+    compiled = _on_the_worker(mosaic.compile_interpreted, kernel, operands, results)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        mosaic_compat.reset_interpreter()  # A kernel that failed has left its memory behind.
+        mosaic.reset_interpreter()  # A kernel that failed has left its memory behind.
         values = compiled(*arrays)
-        if mosaic_compat.found_a_race():
+        if mosaic.found_a_race():
             raise RuntimeError("RACE DETECTED in a Pallas kernel. The accesses are on the standard output.")
         return values
 

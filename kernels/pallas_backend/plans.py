@@ -6,12 +6,14 @@ masked accesses, so nothing overhangs an array: the last tile and the last chunk
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from fusednorm.kernels.geometry import PARAMETER_GRADIENTS, Geometry
-from fusednorm.kernels.plan_choice import choose_plan
-from fusednorm.kernels.spec import Call, Tensor
+from fusednorm.kernels.ops.operands import Operand
+from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.planning.tuning import choose_plan
 
 THREADS = 128
 # Eight threads of 16 bytes fill a 128-byte cache line.
@@ -42,7 +44,6 @@ _PARTIAL_SUM_SHARE = 0.06
 _OTHER_SHARED_BYTES = 8 * 1024
 # The copy engine's limit on each side of a tile that is not one run of memory.
 _WIDEST_STRIDED_COPY = 256
-_PARAMETERS = ("scale", "bias", *PARAMETER_GRADIENTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Chunk(NamedTuple):
 def _vector(call: Call) -> int:
     """The elements in a thread's access, so that the narrowest activation moves 16 bytes at a time."""
     geometry = Geometry.of(call)
-    per_row = [t for t in call.tensors.values() if t.name not in _PARAMETERS or geometry.varies_by_row(t.shape)]
+    per_row = [t for t in call.tensors.values() if not t.is_parameter or geometry.varies_by_row(t.shape)]
     return 16 // min(t.dtype.itemsize for t in per_row)
 
 
@@ -88,7 +89,7 @@ def _thread_choices(call: Call) -> list[int]:
     return sorted(usable, key=cost)
 
 
-def candidates(call: Call) -> list[Plan]:
+def candidates(call: Call) -> Iterator[Plan]:
     """The built-in plan, then those that differ from it in one choice."""
     threads, *other_threads = _thread_choices(call)
     built_in = Plan(threads, _TILE_VALUES)
@@ -99,7 +100,7 @@ def candidates(call: Call) -> list[Plan]:
         built_in = Plan(threads, _TILE_VALUES, _PROGRAMS_PER_SM, _STAGED_KIB * has_copy_engine)
         changes += [{"programs_per_sm": count} for count in (1, 3, 4)]
         changes += [{"staged_kib": kib} for kib in (0, 48, 192) if has_copy_engine]
-    return [built_in] + [dataclasses.replace(built_in, **change) for change in changes]
+    return (dataclasses.replace(built_in, **change) for change in ({}, *changes))
 
 
 def schedule(call: Call) -> "Schedule":
@@ -164,10 +165,10 @@ class Schedule:
             chunks.append(Chunk(width - self.strip, self.strip, self.padded_width - width))
         return tuple(chunks)
 
-    def by_row(self, tensor: Tensor) -> bool:
+    def by_row(self, tensor: Operand) -> bool:
         """Whether it has a row of its own for each of the call's. A single row counts, unless it is a parameter."""
         if self.geometry.rows == 1:
-            return tensor.name not in _PARAMETERS
+            return not tensor.is_parameter
         return self.geometry.varies_by_row(tensor.shape)
 
     @cached_property
@@ -185,10 +186,10 @@ class Schedule:
         return self.tile_rows > 1 and bool(self.summed)
 
     @cached_property
-    def staged(self) -> tuple[Tensor, ...]:
+    def staged(self) -> tuple[Operand, ...]:
         """The operands that go through shared memory, if there are `stages`."""
 
-        def can_copy(tensor: Tensor) -> bool:
+        def can_copy(tensor: Operand) -> bool:
             is_one_run = self.tile_rows == 1 or self.geometry.strides(tensor.shape).row == self.call.width
             return is_one_run or self.call.width <= _WIDEST_STRIDED_COPY
 

@@ -1,14 +1,12 @@
 """Which installations, GPUs and calls the kernels cover."""
 
-import importlib
-
 import jax
 
-from fusednorm.kernels.geometry import Geometry
+from fusednorm.kernels import compat
+from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.pallas_backend import plans
-from fusednorm.kernels.spec import Call
+from fusednorm.kernels.planning.geometry import Geometry
 
-OLDEST_JAX = (0, 11)
 # The forward keeps a row in one warpgroup's registers: 128 f32 values a thread, of the 255 that it may have.
 MAX_WIDTH = 16384
 DTYPES = ("bfloat16", "float16", "float32")
@@ -16,22 +14,18 @@ _USE_TRITON = "try implementation='triton'"
 
 
 def missing(call: Call) -> str | None:
-    if jax.__version_info__ < OLDEST_JAX:
+    if not compat.HAS_MOSAIC_GPU:
         return (
             f"Mosaic GPU kernels need JAX 0.11 or newer, and this is {jax.__version__}. "
             "On Python 3.12 or newer, run `pip install -U jax`"
         )
     if call.gpu.compute_capability < 80:
         return f"Mosaic GPU needs sm_80 or newer, and the {call.gpu.name} is sm_{call.gpu.compute_capability}"
-    try:
-        importlib.import_module("fusednorm.kernels.pallas_backend.mosaic_compat")
-    except (ImportError, AttributeError) as error:
-        return f"Mosaic GPU can't be imported from JAX {jax.__version__} ({error}). Run `pip install -U fusednorm jax`"
-    return None
+    return compat.missing("mosaic")
 
 
 def joins_cuda_graphs() -> bool:
-    return jax.__version_info__ >= (0, 12)
+    return compat.CAPTURES_KERNELS
 
 
 def refusal(call: Call) -> str | None:

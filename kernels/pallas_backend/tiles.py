@@ -10,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from fusednorm.kernels.pallas_backend import mosaic_compat
+from fusednorm.kernels.compat import mosaic
 from fusednorm.kernels.pallas_backend.plans import THREADS, Chunk, Schedule
 
 Ref = Any
@@ -49,7 +49,7 @@ class Share:
         return body(0, carry) if self._schedule.most_tiles == 1 else lax.fori_loop(0, self.tiles, body, carry)
 
 
-def _layout(rows: int, threads_per_row: int, vector: int) -> mosaic_compat.Layout:
+def _layout(rows: int, threads_per_row: int, vector: int) -> mosaic.Layout:
     """Neighbouring threads hold neighbouring vectors of a row. Where rows run out, the spare threads hold copies."""
     lanes = min(threads_per_row, _WARP)
     rows = min(rows, THREADS // threads_per_row)
@@ -60,7 +60,7 @@ def _layout(rows: int, threads_per_row: int, vector: int) -> mosaic_compat.Layou
         return (plgpu.Replicated(count),) if count > 1 else ()
 
     # The tiled axes are: warps down, warps across, lanes down, lanes across, and the vector.
-    return mosaic_compat.tiled_layout(
+    return mosaic.tiled_layout(
         ((rows, threads_per_row * vector), (rows_in_warp, lanes * vector), (vector,)),
         warp_dims=(*copies(THREADS // _WARP // warps), -5, -4),
         lane_dims=(*copies(_WARP // (rows_in_warp * lanes)), -3, -2),
@@ -92,7 +92,7 @@ class Tile:
         return self.load(scale, chunk) + offset if offset else self.load(scale, chunk)
 
     def store(self, window: Ref, chunk: Chunk, value: jax.Array) -> None:
-        mosaic_compat.store(window.at[..., pl.ds(chunk.start, chunk.size)], value.astype(window.dtype))
+        mosaic.store(window.at[..., pl.ds(chunk.start, chunk.size)], value.astype(window.dtype))
 
     def sum_rows(self, window: Ref, chunk: Chunk) -> jax.Array:
         # Mosaic GPU sums at most 16 bytes a thread across warps, so this reads f32 four at a time.

@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from fusednorm.kernels.triton_backend.compat import LANGUAGE_LOCK
 from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
 from fusednorm.kernels.triton_backend.launches import Launch
 from fusednorm.kernels.triton_backend.memory import KernelFault, Memory
+from fusednorm.kernels.triton_backend.toolchain import LANGUAGE_LOCK
 
 _MOST_PROGRAMS = 2**31 - 1
 _MOST_THREADS = 1024

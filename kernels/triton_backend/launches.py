@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusednorm.kernels.geometry import ACTIVATIONS, PARAMETER_GRADIENTS, Geometry, Strides
-from fusednorm.kernels.spec import Call, Shape, Tensor
+from fusednorm.kernels.ops.operands import Operand, Shape
+from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.planning.geometry import Geometry, Strides
 from fusednorm.kernels.triton_backend import backward_kernel, forward_kernel
 from fusednorm.kernels.triton_backend.plans import Plan
 
@@ -33,8 +34,8 @@ class Launch:
     programs: int
     plan: Plan
     sizes: tuple[int, int]  # The kernel's first arguments.
-    inputs: tuple[Tensor | None, ...]  # In the kernel's order, with None for an argument that it won't touch.
-    outputs: tuple[Tensor | None, ...]
+    inputs: tuple[Operand | None, ...]  # In the kernel's order, with None for an argument that it won't touch.
+    outputs: tuple[Operand | None, ...]
     constants: dict[str, Any]
 
 
@@ -44,42 +45,40 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
     tiles = math.ceil(geometry.rows / plan.tile_rows)
     if call.kind == "forward":
         # A load after the sums waits a second time. That shows on streamed parameters, and with no programs to hide it.
-        streamed = any(geometry.varies_by_row(t.shape) for t in call.operands if t.name in ("scale", "bias"))
+        streamed = any(geometry.varies_by_row(t.shape) for t in call.operands if t.is_parameter)
         lonely = tiles * math.prod(geometry.groups) <= call.gpu.sm_count and plan.has_spare_registers
-        inputs, outputs = ("x", "residual", "scale", "bias"), ("y", "total")
         constants = {"parameters_first": streamed or lonely}
-        return [_launch(forward_kernel.fusednorm_forward, call, plan, tensors, inputs, outputs, (tiles, 1), constants)]
+        return [_launch(forward_kernel.fusednorm_forward, call, plan, tensors, ("y", "total"), (tiles, 1), constants)]
 
     launches = []
     segments = math.ceil(geometry.width / plan.segment)
     if segments > 1:
         shape = _with_size(call.shape, geometry.width_axes, backward_kernel.STATISTICS.value)
-        tensors["statistics"] = Tensor("statistics", shape, call.spec.compute_dtype)
+        tensors["statistics"] = Operand("statistics", call.spec.compute_dtype, shape, "parameter")
         kernel = backward_kernel.fusednorm_statistics
-        launches.append(_launch(kernel, call, plan, tensors, ("x", "scale", "dy"), ("statistics",), (tiles, 1), {}))
+        launches.append(_launch(kernel, call, plan, tensors, ("statistics",), (tiles, 1), {}))
 
     resident = call.persistent_sms * plan.programs_per_sm
     row_programs = max(1, min(tiles, resident // (segments * math.prod(geometry.groups))))
     constants = {"sums_dscale": False, "sums_dbias": False}
     constants["scale_by_row"] = "scale" in tensors and geometry.varies_by_row(tensors["scale"].shape)
-    for name, shape, dtype in call.results:
-        summed = name in PARAMETER_GRADIENTS and not geometry.varies_by_row(shape)
-        constants[f"sums_{name}"] = summed
+    for result in call.results:
+        summed = constants[f"sums_{result.name}"] = result.is_parameter and not geometry.varies_by_row(result.shape)
         written = _with_size(call.shape, geometry.row_axes, row_programs) if summed else call.shape
-        tensors[name] = Tensor(name, written, dtype if written == shape else call.spec.compute_dtype)
-    arguments = ("x", "scale", "dy", "dtotal", "statistics"), ("dx", "dresidual", "dscale", "dbias")
-    grid = (row_programs, segments)
-    return [*launches, _launch(backward_kernel.fusednorm_backward, call, plan, tensors, *arguments, grid, constants)]
+        if written != result.shape:
+            tensors[result.name] = result._replace(shape=written, dtype=call.spec.compute_dtype)
+    outputs, grid = ("dx", "dresidual", "dscale", "dbias"), (row_programs, segments)
+    return [*launches, _launch(backward_kernel.fusednorm_backward, call, plan, tensors, outputs, grid, constants)]
 
 
 def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
     return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
 
 
-def _strides(geometry: Geometry, tensor: Tensor) -> Any:
+def _strides(geometry: Geometry, tensor: Operand) -> Any:
     """`Strides` of `Scaled`: those of axes outside the rows grow with the number of rows or of partial sums."""
     strides = geometry.strides(tensor.shape)
-    if not geometry.row_axes and tensor.name in ACTIVATIONS:
+    if not geometry.row_axes and not tensor.is_parameter:
         # Triton lays a tile out by its alignment, and that sets the order of the sums. So a lone row claims a batch's.
         strides = strides._replace(row=geometry.width)
     rows = math.prod(tensor.shape[axis] for axis in geometry.row_axes)
@@ -118,13 +117,13 @@ def _launch(
     kernel: Any,
     call: Call,
     plan: Plan,
-    tensors: dict[str, Tensor],
-    inputs: Iterable[str],
-    outputs: Iterable[str],
+    tensors: dict[str, Operand],
+    outputs: Sequence[str],
     grid: tuple[int, int],
     constants: dict[str, bool],
 ) -> Launch:
     geometry, spec = Geometry.of(call), call.spec
+    inputs = kernel.arg_names[2 : -1 - len(outputs)]
     programs, grid_axes = _grid(geometry, *grid)
     strides = {name: _strides(geometry, tensors[name]) if name in tensors else None for name in (*inputs, *outputs)}
     in_elements = [geometry.strides(tensors[name].shape) for name in strides if name in tensors]
@@ -147,9 +146,7 @@ def _launch(
             sum_dtype=call.sum_dtype,
             normalized_dtype=call.normalized_dtype,
             offset_dtype="int32" if reach < _INT32_LIMIT else "int64",
-            row_dtype="int32"
-            if geometry.rows < _INT32_LIMIT // 2
-            else "int64",  # A pipelined loop counts past its end.
+            row_dtype="int32" if geometry.rows < _INT32_LIMIT // 2 else "int64",  # A pipeline counts past the end.
             row_unit=_row_unit(geometry),
             is_ragged=geometry.rows % plan.tile_rows != 0 or not geometry.rows_are_contiguous,
             rows_are_contiguous=geometry.rows_are_contiguous,

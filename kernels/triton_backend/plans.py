@@ -5,13 +5,14 @@ them. Where the normalized axes are the last, no plan depends on the number of r
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from fusednorm.kernels.geometry import ACTIVATIONS, PARAMETER_GRADIENTS, Geometry
-from fusednorm.kernels.plan_choice import choose_plan
-from fusednorm.kernels.spec import Call
+from fusednorm.kernels.ops.spec import Call, next_power_of_two
+from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.planning.tuning import choose_plan
 
 _ACCESS_BYTES = 16
 _CACHE_LINE_THREADS = 8  # So many accesses fill a cache line.
@@ -56,10 +57,6 @@ class Plan:
         return width / (math.ceil(width / self.segment) * self.segment)
 
 
-def _next_power_of_two(value: int) -> int:
-    return 1 << (value - 1).bit_length()
-
-
 def _at_width(choices: Mapping[Any, int], width: int) -> int:
     return next(choice for widest, choice in choices.items() if width <= widest)
 
@@ -71,15 +68,17 @@ class _Planner:
         self.contiguous = self.geometry.rows_are_contiguous
         self.sizes = {name: tensor.dtype.itemsize for name, tensor in call.tensors.items()}
         self.by_row = {name for name, tensor in call.tensors.items() if self.geometry.varies_by_row(tensor.shape)}
-        self.partial_sums = sum(name in self.sizes and name not in self.by_row for name in PARAMETER_GRADIENTS)
-        self.vector = _ACCESS_BYTES // min(self.sizes[name] for name in ACTIVATIONS if name in self.sizes)
-        self.aligned = (call.width if self.contiguous else self.geometry.rows) % self.vector == 0
+        self.partial_sums = sum(t.is_parameter and t.name not in self.by_row for t in call.results)
+        self.vector = _ACCESS_BYTES // min(t.dtype.itemsize for t in call.tensors.values() if not t.is_parameter)
+        self.most_rows, alignment = self.geometry.row_class or (0, call.width)
+        self.aligned = alignment % self.vector == 0
+        self.streamed = [t for t in call.operands if not t.is_parameter or t.name in self.by_row]
         self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
         # Eight warps is the most that leaves each thread 255 registers, which the backward's partial sums need.
         self.most_threads = 256 if self.backward else 512
         # Fewer spread each row's shuffles over too little work, and more leave too few warps to hide them.
         self.usual_elements = (24 if self.backward else 32) // self.word
-        if "residual" in self.sizes and call.gpu.warps_per_sm < 64:
+        if not self.backward and sum(not t.is_parameter for t in call.operands) > 1 and call.gpu.warps_per_sm < 64:
             self.usual_elements //= 2  # Here ptxas would spill a little of two inputs to fit another program.
 
     def fits(self, plan: Plan) -> bool:
@@ -93,7 +92,7 @@ class _Planner:
             two_masks = plan.tile_rows > 1 and plan.segment != self.call.width
             budget = 184.0 if self.call.spec.center and ("dtotal" in self.sizes or two_masks) else 192.0
         else:
-            held = self.word + sum(self.sizes[name] for name in ("scale", "bias") if name in self.by_row) / 4
+            held = self.word + sum(t.dtype.itemsize for t in self.streamed if t.is_parameter) / 4
             budget = 48 if plan.warps == 16 else 160
         if not (self.aligned and self.contiguous):
             budget *= 0.7  # Every element has a register of its own, or every thread the statistics of several rows.
@@ -103,15 +102,15 @@ class _Planner:
         """`row_threads` on each row, with as many blocks as the width takes, and rows for about `elements` a thread."""
         width = self.call.width
         if self.contiguous:
-            block = min(row_threads * self.vector, _next_power_of_two(width))
+            block = min(row_threads * self.vector, next_power_of_two(width))
             threads = max(_LEAST_THREADS, row_threads)
             rows = threads * self.vector // block
         else:  # Here a thread's 16 bytes run across rows.
-            rows = min(_STRIDED_THREADS * self.vector, _next_power_of_two(self.geometry.rows))
-            block = min(row_threads * max(1, self.vector // rows), _next_power_of_two(width))
+            rows = min(_STRIDED_THREADS * self.vector, self.most_rows)
+            block = min(row_threads * max(1, self.vector // rows), next_power_of_two(width))
             threads = max(_LEAST_THREADS, block * rows // self.vector)
         blocks = math.ceil(width / block)
-        while 2 * rows * block * blocks <= elements * threads and (self.contiguous or rows < self.geometry.rows):
+        while 2 * rows * block * blocks <= elements * threads and (self.contiguous or rows < self.most_rows):
             rows *= 2
         return Plan(rows, block, blocks, threads // 32)
 
@@ -125,8 +124,7 @@ class _Planner:
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
         load = plan.elements_per_thread * self.word if self.contiguous else math.inf
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
-        streamed = [t for t in self.call.operands if t.name in ACTIVATIONS or t.name in self.by_row]
-        tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in streamed)
+        tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in self.streamed)
         # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
         wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024
         buffers = min(1 + math.ceil(wanted / (programs * tile_bytes)), 8)  # One is in use while the others fill.
@@ -179,7 +177,7 @@ class _Planner:
                 yield dataclasses.replace(plan, programs_per_sm=programs, stages=min(plan.stages, 3))  # Two buffers.
         if not self.backward and 2 * width >= _LEAST_THREADS * self.vector:  # Narrower rows leave loads too small.
             warps = _at_width(_HELION_WARPS, width)
-            block = min(32 * warps * self.vector, _next_power_of_two(width))
+            block = min(32 * warps * self.vector, next_power_of_two(width))
             if self.fits(plan := Plan(1, block, math.ceil(width / block), warps)):
                 yield plan
 
@@ -195,10 +193,10 @@ class _Planner:
             yield from (self.looped(threads, blocks) for threads in (128, 256, self.most_threads) for blocks in (1, 2))
 
 
-def candidates(call: Call) -> list[Plan]:
+def candidates(call: Call) -> Iterator[Plan]:
     """The built-in plan, then others worth timing."""
     planner = _Planner(call)
-    return list(dict.fromkeys([planner.best(), *planner.published(), *planner.alternatives()]))
+    return itertools.chain([planner.best()], planner.published(), planner.alternatives())
 
 
 def plan_for(call: Call) -> Plan:

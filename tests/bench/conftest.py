@@ -6,9 +6,14 @@ import json
 import numpy as np
 import pytest
 
-from fusednorm.bench import cli, machine, measure, timers
-from fusednorm.kernels import backends, device, reference, staging, tuning
-from fusednorm.kernels.spec import Operation, Result, unit_axes
+from fusednorm.bench import cli
+from fusednorm.bench.timing import machine, measure, timers
+from fusednorm.kernels.compat import staging
+from fusednorm.kernels.ops import device, reference
+from fusednorm.kernels.ops.operands import unit_axes
+from fusednorm.kernels.ops.spec import Operation
+from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.rules import backends
 
 
 @dataclasses.dataclass
@@ -95,15 +100,15 @@ class ScriptedBackend:
     def joins_cuda_graphs(self):
         return True
 
-    def candidate_plans(self, call):
-        return self.plans
+    def candidates(self, call):
+        return [dataclasses.make_dataclass("Plan", plan, frozen=True)(**plan) for plan in self.plans]
 
-    def forward(self, call, arrays):
+    def run(self, call, arrays):
         plan = tuning.tuned_plan(self.name, call) or self.plans[0]
         if plan.get("compiles") == 0:
             raise RuntimeError("ptxas gave up")
-        wanted = tuple(Result(t.name, t.dtype, unit_axes(t.shape)) for t in call.results)
-        values = reference.evaluate(Operation(call.kind, call.spec, tuple(arrays), wanted), *arrays.values())
+        wanted = tuple(t._replace(broadcast=unit_axes(t.shape)) for t in call.results)
+        values = reference.evaluate(Operation(call.kind, call.spec, call.operands, wanted), *arrays.values())
         names = [result.name for result in wanted]
 
         def launch(*values):
@@ -113,8 +118,6 @@ class ScriptedBackend:
             return list(results.values())
 
         return dict(zip(names, staging.host_call(launch, values, call.results), strict=True))
-
-    backward = forward
 
 
 @pytest.fixture

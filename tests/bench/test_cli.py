@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
-from fusednorm.bench import cli, flags, results, time_norms
-from fusednorm.bench.selection import Selection
-from fusednorm.kernels import backends
+from fusednorm.bench import cli, flags
+from fusednorm.bench.commands import time_norms
+from fusednorm.bench.output import results
+from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.rules import backends
 
 ROOT = pathlib.Path(__file__).parents[2]
 

@@ -14,5 +14,5 @@ def test_the_figures_are_those_of_the_results_files():
 
 
 def test_the_commands_parse():
-    commands = re.findall(r"fusednorm-bench ([^`\n#]+)", PAGE)
+    commands = re.findall(r"fusednorm-bench ([^`\n#]+)", "".join(page.read_text() for page in DOCS.glob("*.md")))
     assert {flags.parse(shlex.split(command)).command for command in commands} >= {None, "cost", "time", "tune"}

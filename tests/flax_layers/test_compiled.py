@@ -9,7 +9,8 @@ import pytest
 from flax import nnx
 
 from fusednorm import fuse_norms
-from fusednorm.bench import offline, traffic
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import traffic
 from tests.flax_layers.support import APIS, NORMS, build
 
 pytestmark = pytest.mark.gpu_compiler

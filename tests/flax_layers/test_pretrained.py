@@ -11,7 +11,8 @@ import pytest
 from flax import traverse_util
 
 from fusednorm import fuse_norms
-from fusednorm.bench import accuracy, shapes
+from fusednorm.bench import accuracy
+from fusednorm.bench.workloads import shapes
 from tests import machine_code
 from tests.flax_layers.support import count_norms
 from tests.machine_code.support import BACKENDS, backward_launch, with_sms

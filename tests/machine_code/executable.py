@@ -18,8 +18,8 @@ from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
-from fusednorm.bench import offline
-from fusednorm.kernels import device
+from fusednorm.kernels import offline
+from fusednorm.kernels.ops import device
 from tests.machine_code import payloads, simulator
 from tests.machine_code.memory import require
 from tests.machine_code.simulator import Kernel

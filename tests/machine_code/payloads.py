@@ -13,7 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from fusednorm.bench import offline
+from fusednorm.kernels import offline
 from tests.machine_code.memory import WARP
 from tests.machine_code.simulator import Kernel
 

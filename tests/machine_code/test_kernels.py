@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from fusednorm import rms_norm
-from fusednorm.bench import accuracy, shapes
+from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
-from fusednorm.bench.cases import LONG_LOOPS, some_rows_offset
-from fusednorm.kernels import device
+from fusednorm.bench.workloads import shapes
+from fusednorm.bench.workloads.cases import LONG_LOOPS, some_rows_offset
+from fusednorm.kernels.ops import device
 from tests import machine_code
 from tests.machine_code import simulator
 from tests.machine_code.support import BACKENDS, backward_launch, with_sms

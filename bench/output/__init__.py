@@ -1,0 +1,1 @@
+"""Rows, in the results file and on the terminal."""

@@ -1,0 +1,1 @@
+"""The machine, its clocks, and fair races on it."""

@@ -1,0 +1,159 @@
+"""Small models around the norm, to see what the swap does to its neighbours."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from fusednorm.bench.output.results import Row
+from fusednorm.bench.workloads.shapes import Forward
+from fusednorm.flax_layers import linen as fused_linen
+from fusednorm.flax_layers import nnx as fused_nnx
+
+VARIANTS = ("flax", "swapped", "fused add")
+TYPICAL_SHAPE = (8192, 4096)
+STACK_LAYERS = 48
+DECODE_SHAPE, DECODE_LAYERS = (1, 2048), 16  # About a billion parameters.
+_LONGEST_SEQUENCE, _LARGEST_HEAD = 1024, 128
+_NORMS: dict[tuple[str, str], tuple[Any, Any]] = {
+    ("linen", "layer_norm"): (nn.LayerNorm, fused_linen.FusedLayerNorm),
+    ("linen", "rms_norm"): (nn.RMSNorm, fused_linen.FusedRMSNorm),
+    ("nnx", "layer_norm"): (nnx.LayerNorm, fused_nnx.FusedLayerNorm),
+    ("nnx", "rms_norm"): (nnx.RMSNorm, fused_nnx.FusedRMSNorm),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    rows: int
+    width: int
+    dtype: str = "bfloat16"
+    param_dtype: str = "float32"
+    norm: str = "layer_norm"
+    api: str = "linen"
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.width} {self.dtype} {self.api} {self.norm}"
+
+    def fields(self) -> Row:
+        return dataclasses.asdict(self)
+
+    @property
+    def x(self) -> jax.ShapeDtypeStruct:
+        sequence = math.gcd(self.rows, _LONGEST_SEQUENCE)
+        return jax.ShapeDtypeStruct((self.rows // sequence, sequence, self.width), jnp.dtype(self.dtype))
+
+    @property
+    def heads(self) -> int:
+        return self.width // math.gcd(self.width, _LARGEST_HEAD)
+
+    @property
+    def dtypes(self) -> dict[str, Any]:
+        return {"dtype": jnp.dtype(self.dtype), "param_dtype": jnp.dtype(self.param_dtype)}
+
+    @property
+    def linear_options(self) -> dict[str, Any]:
+        """Models with LayerNorm, such as GPT, have biases, and those with RMSNorm, such as Llama, have none."""
+        return self.dtypes | {"use_bias": self.norm == "layer_norm"}
+
+    def norm_class(self, variant: str, backend: dict[str, Any]) -> Callable[..., Any]:
+        theirs, ours = _NORMS[self.api, self.norm]
+        return functools.partial(theirs if variant == "flax" else functools.partial(ours, **backend), **self.dtypes)
+
+
+class Model(NamedTuple):
+    init: Callable[[], Any]  # The parameters. Every variant of a model can use another's.
+    forward: Forward  # From x and params.
+
+
+def _pre_norm(x: jax.Array, variant: str, norms: Any, attention: Any, up: Any, down: Any) -> jax.Array:
+    branch = attention(norms[0](x))
+    if variant == "fused add":
+        normalized, x = norms[1](branch, residual=x)
+    else:
+        x = x + branch
+        normalized = norms[1](x)
+    return x + down(jax.nn.gelu(up(normalized)))
+
+
+def _linen_model(config: Config, body: Callable[[jax.Array], jax.Array]) -> Model:
+    class Module(nn.Module):
+        @nn.compact
+        def __call__(self, x: jax.Array) -> Any:
+            return body(x)
+
+    return Model(
+        lambda: Module().init(jax.random.key(0), jnp.zeros_like(config.x)),
+        lambda operands: {"y": Module().apply(operands["params"], operands["x"])},  # type: ignore[dict-item]
+    )
+
+
+def _linen_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
+    def body(x: jax.Array) -> jax.Array:
+        attention = nn.MultiHeadDotProductAttention(config.heads, **config.linear_options)
+        up, down = (nn.Dense(factor * config.width, **config.linear_options) for factor in (4, 1))
+        return _pre_norm(x, variant, (norm(), norm()), attention, up, down)
+
+    return _linen_model(config, body)
+
+
+def _nnx_block(config: Config, variant: str, norm: Callable[..., Any]) -> Model:
+    class Block(nnx.Module):
+        def __init__(self) -> None:
+            width, rngs = config.width, nnx.Rngs(0)
+            options: dict[str, Any] = config.linear_options | {"rngs": rngs}
+            self.first, self.second = norm(width, rngs=rngs), norm(width, rngs=rngs)
+            self.attention = nnx.MultiHeadAttention(config.heads, width, decode=False, keep_rngs=False, **options)
+            self.up, self.down = nnx.Linear(width, 4 * width, **options), nnx.Linear(4 * width, width, **options)
+
+        def __call__(self, x: jax.Array) -> jax.Array:
+            return _pre_norm(x, variant, (self.first, self.second), self.attention, self.up, self.down)
+
+    graph = nnx.graphdef(nnx.eval_shape(Block))
+    return Model(
+        lambda: nnx.state(Block()), lambda operands: {"y": nnx.merge(graph, operands["params"])(operands["x"])}
+    )
+
+
+def block(config: Config, variant: str, **backend: Any) -> Model:
+    """A pre-norm transformer block. `backend` is the layers' `implementation` and `interpret`."""
+    return (_linen_block if config.api == "linen" else _nnx_block)(config, variant, config.norm_class(variant, backend))
+
+
+def repeated(layer: Model, count: int) -> Model:
+    """Unrolled. Each layer has its own copy of the weights, so that none finds them in the cache."""
+
+    def forward(operands: dict[str, Any]) -> dict[str, jax.Array]:
+        x = operands["x"]
+        for params in operands["params"]:
+            x = layer.forward({"x": x, "params": params})["y"]
+        return {"y": x}
+
+    def init() -> list[Any]:
+        params = jax.jit(layer.init)()
+        return [params, *(jax.tree.map(jnp.copy, params) for _ in range(count - 1))]
+
+    return Model(init, forward)
+
+
+def stack(config: Config, variant: str, **backend: Any) -> Model:
+    """Identical Linen layers with only a matmul beside each norm, so that the norms' compile time can't hide."""
+    norm = config.norm_class(variant, backend)
+
+    def body(x: jax.Array) -> jax.Array:
+        for _ in range(STACK_LAYERS):
+            x = x + nn.Dense(config.width, **config.dtypes)(norm()(x))
+        return x
+
+    return _linen_model(config, body)
+
+
+def structs(config: Config, model: Model) -> dict[str, Any]:
+    """For `shapes.training_step`."""
+    return {"x": config.x, "params": jax.eval_shape(model.init), "dy": config.x}

@@ -1,0 +1,180 @@
+"""Turns the command's flags into the workloads to run."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+from fusednorm.bench.accuracy import Case
+from fusednorm.bench.output.results import OURS, Row, title
+from fusednorm.bench.workloads import shapes
+from fusednorm.bench.workloads.models import Config
+from fusednorm.bench.workloads.shapes import WORKLOADS
+from fusednorm.kernels.ops.device import INTERPRETED, Gpu
+from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.rules import backends
+
+NORMS = (
+    "layer_norm",
+    "rms_norm",
+    "add_layer_norm",
+    "add_rms_norm",
+    "layer_norm_axis0",
+    "adaln_per_sample",
+    "adaln_per_token",
+)
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+# (promote_stats, use_fast_variance)
+MODES = {"default": (True, True), "native": (False, True), "two-pass": (True, False), "native-two-pass": (False, False)}
+ALL_MODES = tuple(MODES)
+_SAMPLES = 4  # Of per-sample modulation, where they divide the rows.
+_TYPICAL_SHAPE = (24576, 4096)  # For an operation that no built-in workload has.
+
+
+class Workload(NamedTuple):
+    name: str  # The model's, or empty.
+    case: Case
+
+    def __str__(self) -> str:
+        return title(self.fields())
+
+    def fields(self) -> Row:
+        case = self.case
+        return {
+            "workload": self.name,
+            "operation": operation(case),
+            "rows": rows(case),
+            "width": case.width,
+            "dtype": case.dtype,
+            "param_dtype": case.param_dtype,
+            "residual_dtype": case.residual,
+            "result_dtype": case.result_dtype,
+        }
+
+
+def rows(case: Case) -> int:
+    return math.prod(case.shape) // case.width
+
+
+def operation(case: Case) -> str:
+    norm = "layer_norm" if case.center else "rms_norm"
+    if case.residual:
+        return f"add_{norm}"
+    if case.center and case.param_shape:
+        return "adaln_per_token" if case.param_shape == case.shape else "adaln_per_sample"
+    return f"{norm}_axis0" if case.center and case.axes == (0,) else norm
+
+
+def mode(case: Case) -> str:
+    return next(name for name, flags in MODES.items() if flags == (case.promote_stats, case.use_fast_variance))
+
+
+def in_mode(case: Case, name: str) -> Case | None:
+    """None where the mode does not apply: RMSNorm has one variance method, and only 16-bit floats sum natively."""
+    promote_stats, use_fast_variance = MODES[name]
+    if not (promote_stats or case.total_dtype in ("bfloat16", "float16")) or not (use_fast_variance or case.center):
+        return None
+    return dataclasses.replace(case, promote_stats=promote_stats, use_fast_variance=use_fast_variance)
+
+
+def case_of(name: str, row_count: int, width: int) -> Case:
+    options: dict[str, Any] = {"residual": "bfloat16"} if name.startswith("add_") else {}
+    shape: tuple[int, ...] = (row_count, width)
+    if name == "layer_norm_axis0":
+        shape, options = (width, row_count), {"axes": (0,)}
+    elif name.startswith("adaln"):
+        options = {"param_shape": shape, "param_dtype": "bfloat16", "scale_offset": 1.0}
+        if name == "adaln_per_sample":
+            samples = math.gcd(_SAMPLES, row_count)
+            shape, options["param_shape"] = (samples, row_count // samples, width), (samples, 1, width)
+    return Case(shape, "bfloat16", center="rms" not in name, **options)
+
+
+def backend_options(name: str, interpret: bool = False) -> dict[str, Any]:
+    """The functions' and the layers' arguments for one of `OURS`."""
+    return {"implementation": None if name == "default" else name, "interpret": interpret and name in backends.BACKENDS}
+
+
+def backend_calls(case: Case, gpu: Gpu) -> dict[str, Call]:
+    return {
+        kind: dataclasses.replace(call, spec=dataclasses.replace(call.spec, interpret=gpu == INTERPRETED))
+        for kind, call in shapes.calls(case, gpu).items()
+    }
+
+
+def obstacle(backend: str, case: Case, gpu: Gpu) -> str | None:
+    """Why a kernel back end can't train on the case, if it says so beforehand."""
+    if backend not in backends.BACKENDS:
+        return None
+    module = backends.load(backend)
+    for call in backend_calls(case, gpu).values():
+        if reason := backends.common_refusal(call) or module.missing(call) or module.refusal(call):
+            return reason
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """An empty field leaves the choice to the subcommand."""
+
+    shapes: tuple[tuple[int, int], ...] = ()
+    operations: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    param_dtype: str | None = None
+    modes: tuple[str, ...] = ()
+    implementations: tuple[str, ...] = ()
+    residual_dtype: str | None = None  # Of the residual and of the sum.
+    result_dtype: str | None = None
+
+    def workloads(self, built_in: dict[str, Case] = WORKLOADS) -> list[Workload]:
+        norms = [name for name in self.operations if name in NORMS]
+        if self.shapes:
+            norms = norms if self.operations else ["layer_norm", "rms_norm"]
+            found = [Workload("", case_of(name, *shape)) for name in norms for shape in self.shapes]
+        else:
+            found = [Workload(*pair) for pair in built_in.items() if not self.operations or operation(pair[1]) in norms]
+            covered = {operation(workload.case) for workload in found}
+            found += [Workload("", case_of(name, *_TYPICAL_SHAPE)) for name in norms if name not in covered]
+        return [Workload(name, self._typed(case, d)) for name, case in found for d in self.dtypes or [case.dtype]]
+
+    def in_modes(self, case: Case, otherwise: tuple[str, ...] = ("default",)) -> list[Case]:
+        return [found for name in self.modes or otherwise if (found := in_mode(case, name))]
+
+    def admits(self, case: Case) -> bool:
+        pairs = ((operation(case), self.operations), (case.dtype, self.dtypes), (mode(case), self.modes))
+        dtypes = (
+            (case.param_dtype, self.param_dtype),
+            (case.total_dtype, case.residual and self.residual_dtype),
+            (case.result_dtype, self.result_dtype),
+        )
+        listed = all(not chosen or own in chosen for own, chosen in pairs)
+        return listed and all(chosen in (None, own) for own, chosen in dtypes)
+
+    def configs(self, model: str, shape: tuple[int, int]) -> list[Config]:
+        """Of the "block", the "stack" or "decode". They run by default, but with --shape only when named."""
+        if model not in self.operations and (self.operations or self.shapes):
+            return []
+        return [
+            # A model is served with its weights in its own dtype.
+            Config(
+                *size,
+                dtype,
+                self.param_dtype or (dtype if model == "decode" or dtype == "float64" else "float32"),
+                norm,
+            )
+            for size in self.shapes or [shape]
+            for dtype in self.dtypes or ["bfloat16"]
+            for norm in ("layer_norm", "rms_norm")
+        ]
+
+    @property
+    def in_models(self) -> list[str]:
+        """The implementations that a model's layers use: those of ours that were named, or the default."""
+        return [name for name in self.implementations if name in OURS] or ["default"]
+
+    def _typed(self, case: Case, dtype: str) -> Case:
+        follows_x = case.param_dtype == case.dtype or dtype == "float64"  # Modulation is an activation.
+        param_dtype = self.param_dtype or (dtype if follows_x else case.param_dtype)
+        case = dataclasses.replace(case, dtype=dtype, param_dtype=param_dtype, out_dtype=self.result_dtype)
+        if not case.residual:
+            return case
+        return dataclasses.replace(case, residual=self.residual_dtype or dtype, residual_dtype=self.residual_dtype)

@@ -1,0 +1,97 @@
+"""The benchmark workloads. Widths are the models' own, and rows come from their defaults or a typical batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fusednorm.bench import accuracy
+from fusednorm.bench.accuracy import Case
+from fusednorm.bench.accuracy.case import COTANGENTS
+from fusednorm.kernels.ops.device import Gpu
+from fusednorm.kernels.ops.operands import Operand
+from fusednorm.kernels.ops.spec import Call
+
+Structs = dict[str, jax.ShapeDtypeStruct]
+Forward = Callable[[dict[str, Any]], dict[str, jax.Array]]  # From `operands(case)` to y, and the total if any.
+
+
+def _rms(*shape: int, **options: Any) -> Case:
+    return Case(shape, "bfloat16", center=False, **options)
+
+
+def _layer(*shape: int, **options: Any) -> Case:
+    return Case(shape, "bfloat16", center=True, **options)
+
+
+PLAIN = {
+    "Llama 3 8B": _rms(24576, 4096),
+    "Llama 3.1 405B": _rms(8192, 16384),
+    "DeepSeek-V3": _rms(24576, 7168),
+    "DeepSeek-V3 queries": _rms(24576, 1536),
+    "DeepSeek-V3 keys": _rms(24576, 512),
+    "Qwen3 8B heads": _rms(786432, 128),
+    "Gemma 3 4B, 1 token": _rms(1, 2560),
+    "Gemma 3 4B, 64 tokens": _rms(64, 2560),
+    "GPT-3 175B": _layer(8192, 12288),
+    "GPT-2": _layer(32768, 768),
+    "SigLIP So400m": _layer(24576, 1152),
+    "AlphaFold 3 pairs": _layer(589824, 128),
+    "AlphaFold 3 MSA": _layer(786432, 64),
+}
+FUSED = {
+    "Llama 3 8B, residual": _rms(24576, 4096, residual="bfloat16"),
+    "Gemma 3 27B": _rms(8192, 5376, scale_offset=1.0),
+    "AlphaFold 3 pairs, axis 0": _layer(128, 589824, axes=(0,)),
+    "Flux, per sample": _layer(4, 1152, 3072, param_shape=(4, 1, 3072), param_dtype="bfloat16", scale_offset=1.0),
+    "Wan 14B, per token": _layer(75600, 5120, param_shape=(75600, 5120), param_dtype="bfloat16", scale_offset=1.0),
+}
+WORKLOADS = PLAIN | FUSED
+HEADLINE = {name: WORKLOADS[name] for name in ("Llama 3 8B", "GPT-2", "Llama 3 8B, residual")}
+
+
+def structs(case: Case) -> Structs:
+    """The types of `accuracy.inputs(case)`, without the values."""
+    return {name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for name, (shape, dtype) in case.types.items()}
+
+
+def operands(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in COTANGENTS}
+
+
+def distinct(gradients: dict[str, Any]) -> dict[str, Any]:
+    """Named dx and so on. In x's dtype the residual's is dx, and returning an array twice would cost a copy."""
+    return {f"d{name}": g for name, g in gradients.items() if name != "residual" or g.dtype != gradients["x"].dtype}
+
+
+def training_step(forward: Forward) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
+    """Forward and backward, on `structs(case)`. The barrier stands for the rest of a model between the two."""
+
+    def step(values: dict[str, Any]) -> dict[str, jax.Array]:
+        outputs, pull = jax.vjp(forward, operands(values))
+        outputs, cotangents = jax.lax.optimization_barrier((outputs, {name: values[f"d{name}"] for name in outputs}))
+        return outputs | distinct(pull(cotangents)[0])
+
+    return step
+
+
+def least_bytes(case: Case) -> dict[str, int]:
+    """What the "forward", the "backward" and the "training" step move if they touch each array once."""
+    arrays = [Operand.of_norm(name, s.dtype).within(s.shape) for name, s in structs(case).items()]
+    forward = sum(array.nbytes for array in arrays)  # The outputs are as large as their cotangents.
+    kept = {"dtotal" if case.residual else "x", "scale"}  # dtotal has the size of what was normalized.
+    # Activations of one dtype share their gradient.
+    gradients = {a.name if a.is_parameter else a.dtype: a for a in arrays if not a.gradient_of}.values()
+    backward = sum(a.nbytes * ((a.name in kept) + bool(a.gradient_of)) for a in arrays) + sum(
+        a.nbytes for a in gradients
+    )
+    return {"forward": forward, "backward": backward, "training": forward + backward}
+
+
+def calls(case: Case, gpu: Gpu) -> dict[str, Call]:
+    """The "forward" and the "backward" of a training step, as a back end gets them."""
+    with jax.enable_x64(case.uses_f64):
+        jaxpr = jax.make_jaxpr(training_step(accuracy.forward(case)))(structs(case))
+    fused = [equation for equation in jaxpr.eqns if equation.primitive.name.startswith("fusednorm_")]
+    return {e.params["op"].kind: e.params["op"].call([v.aval for v in e.invars], gpu) for e in fused}

@@ -1,0 +1,76 @@
+"""What a lowering rule needs to know and do. None of it imports a private module, as the reference uses it too."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.interpreters import mlir
+
+
+def is_export(ctx: mlir.LoweringRuleContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def device_teams(ctx: mlir.LoweringRuleContext) -> np.ndarray:
+    """Device numbers, with a row for each set that the partitioner splits the operands over.
+
+    That is one row of all devices, or under `shard_map` a row for each index along the manual axes.
+    """
+    context = ctx.module_context.axis_context
+    if not isinstance(context, mlir.SPMDAxisContext):
+        return np.arange(getattr(context, "num_devices", 1))[None]
+    devices = np.arange(context.mesh.size).reshape(context.mesh.axis_sizes)
+    manual = [axis for axis, name in enumerate(context.mesh.axis_names) if name in context.manual_axes]
+    return np.moveaxis(devices, manual, range(len(manual))).reshape(math.prod(devices.shape[a] for a in manual), -1)
+
+
+def _keeping_f64(avals: Sequence[Any]) -> Any:
+    """Lowering, and a callback's thread, can come outside the user's `enable_x64` block."""
+    return jax.enable_x64(jax.config.jax_enable_x64 or any(aval.dtype == np.float64 for aval in avals))
+
+
+@contextlib.contextmanager
+def untyped(avals: Sequence[Any]) -> Iterator[None]:
+    """Traces with no mesh."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), _keeping_f64(avals):
+        yield
+
+
+def bare_type(array: Any) -> jax.core.ShapedArray:
+    return jax.core.ShapedArray(array.shape, array.dtype)
+
+
+def with_result_shardings(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
+    """Tells XLA of the explicit shardings in the results' types."""
+    shardings = [aval.sharding for aval in ctx.avals_out]
+    if not shardings[0].mesh.explicit_axes:
+        return list(values)
+    with jax.sharding.use_abstract_mesh(shardings[0].mesh), _keeping_f64(ctx.avals_out):
+        typed = ctx.replace(avals_in=ctx.avals_out, tokens_out=None)
+        return list(mlir.lower_fun(lambda *arrays: jax.sharding.reshard(list(arrays), shardings))(typed, *values))
+
+
+def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
+    """Lowers `function` on bare shapes and dtypes, so that back ends need know nothing of meshes."""
+    with untyped([*ctx.avals_in, *ctx.avals_out]):
+        bare = ctx.replace(avals_in=list(map(bare_type, ctx.avals_in)))
+        results = mlir.lower_fun(function)(bare, *values)
+    ctx.set_tokens_out(bare.tokens_out)
+    return with_result_shardings(ctx, results)
+
+
+def emit_callback(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]) -> Sequence[Any]:
+    avals_in: Any = ctx.avals_in
+    results, _, checked = mlir.emit_python_callback(
+        ctx, function, None, values, avals_in, ctx.avals_out, has_side_effect=False, returns_token=False
+    )
+
+    def keep_f64(*arrays: np.ndarray) -> Any:
+        with _keeping_f64(ctx.avals_out):
+            return checked(*arrays)
+
+    ctx.module_context.host_callbacks[-1] = keep_f64
+    return results

@@ -1,0 +1,1 @@
+"""What a norm is: its options, its operands, its reference and its device."""

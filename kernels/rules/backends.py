@@ -1,0 +1,176 @@
+"""Which back end takes a call, and what happens when none can."""
+
+import dataclasses
+import functools
+import importlib
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from fusednorm.kernels.compat import lowering_rules
+from fusednorm.kernels.offline.kernel_stats import CompiledKernel
+from fusednorm.kernels.ops import device, reference
+from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ops.spec import Call, NormSpec, Operation, logger
+from fusednorm.kernels.planning import partial_sums, tuning
+from fusednorm.kernels.planning.geometry import Geometry
+
+# In the default order of preference. Imported on first use.
+BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.kernels.pallas_backend"}
+# Over 16 times the widest norm that we know of in a model. Past it one program per row would leave most SMs idle.
+MAX_WIDTH = 2**20
+# An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
+SMALL_BYTES = 8 * 2**20
+_TOO_SMALL = "the call is small, and this version can't join a CUDA graph"
+_KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class Backend(Protocol):
+    """A module with these functions. The first four run a call, and the rest serve `fusednorm-bench`.
+
+    Its calls are not empty and have adjacent normalized axes, along which every array has its full size.
+    """
+
+    def missing(self, call: Call) -> str | None:
+        """What is wrong with the installation or the GPU, with the fix. The default warns about it."""
+
+    def refusal(self, call: Call) -> str | None:
+        """Why the kernels don't cover this call."""
+
+    def joins_cuda_graphs(self) -> bool:
+        """Whether XLA can capture its launches, with the versions that are installed."""
+
+    def run(self, call: Call, arrays: Arrays) -> Arrays:
+        """The results by name. One that is larger than the call says holds partial sums."""
+
+    def candidates(self, call: Call) -> Iterator[Any]:
+        """Tile plans worth timing, as dataclasses of ints, with the built-in one first."""
+
+    def compiled_kernels(self, call: Call) -> list[CompiledKernel]:
+        """The kernels that the call launches, compiled for its GPU, which need not be present."""
+
+
+class UnsupportedError(ValueError):
+    """A forced or interpreted kernel can't take the call."""
+
+
+def load(name: str) -> Backend:
+    return importlib.import_module(BACKENDS[name])
+
+
+def candidate_plans(name: str, call: Call) -> list[dict[str, int]]:
+    """As `tuning.tuned_plan` would return them."""
+    return [dataclasses.asdict(plan) for plan in dict.fromkeys(load(name).candidates(call))]
+
+
+def needs_kernel(spec: NormSpec) -> bool:
+    return spec.implementation != "xla" and (spec.implementation is not None or spec.interpret)
+
+
+def settle_for_reference(spec: NormSpec, subject: object, reason: str, warning: str = "") -> None:
+    """Logs that the reference runs, or raises where the user asked for a kernel."""
+    if not needs_kernel(spec):
+        logger.info("%s: xla, because %s", subject, reason)
+        if warning:
+            warn_once(f"fusednorm is running unfused on this GPU. {warning}.")
+        return
+    asked = f"implementation={spec.implementation!r}" if spec.implementation else "interpret=True"
+    raise UnsupportedError(
+        f"{asked} must run a kernel, but can't for {subject}: {reason}. Use implementation='xla' for the reference, "
+        "or leave implementation and interpret unset to get whatever can run."
+    )
+
+
+def common_refusal(call: Call) -> str | None:
+    """What rules out every kernel."""
+    axes = call.spec.axes
+    if axes[-1] - axes[0] >= len(axes):
+        return f"kernels need adjacent axes, not {axes}"
+    if call.width > MAX_WIDTH:
+        return f"kernels take widths up to {MAX_WIDTH}, not {call.width}"
+    for tensor in call.tensors.values():
+        if tensor.dtype.name not in _KERNEL_DTYPES:
+            return f"kernels take {', '.join(_KERNEL_DTYPES)}, and {tensor.name} is {tensor.dtype}"
+    return None
+
+
+def at_full_width(call: Call) -> Call:
+    """What a back end sees: a parameter that broadcasts within a row is spread over it, and so is its gradient."""
+    widen = Geometry.of(call).with_full_width
+    return dataclasses.replace(
+        call,
+        operands=tuple(t._replace(shape=widen(t.shape)) for t in call.operands),
+        results=tuple(
+            t if widen(t.shape) == t.shape else t._replace(shape=widen(t.shape), dtype=call.spec.compute_dtype)
+            for t in call.results
+        ),
+    )
+
+
+def run(backend: Backend, call: Call, *operands: jax.Array) -> list[jax.Array]:
+    wide = at_full_width(call)
+    arrays = {t.name: jnp.broadcast_to(a, t.shape) for t, a in zip(wide.operands, operands, strict=True)}
+    values = backend.run(wide, arrays)
+    return list(partial_sums.finish(values, call.results, call.gpu).values())
+
+
+def _candidates(call: Call) -> Iterator[str]:
+    if call.spec.implementation is not None:
+        yield call.spec.implementation
+        return
+    first = call.spec.preferred or tuning.tuned_backend(call)
+    yield from sorted(BACKENDS, key=lambda name: name != first)
+
+
+def _too_small(backend: Backend, call: Call) -> str | None:
+    """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
+    spec = call.spec
+    if spec.differentiated or spec.preferred or needs_kernel(spec) or call.tensors["x"].nbytes >= SMALL_BYTES:
+        return None
+    return None if backend.joins_cuda_graphs() else _TOO_SMALL
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def lower_reference(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation) -> list[Any]:
+    return lowering_rules.lower_untyped(functools.partial(reference.evaluate, op), ctx, values)
+
+
+def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
+    """Lowers one device's call, which has no `common_refusal`, with the first back end that takes it."""
+    wide = at_full_width(call)
+    reasons: list[str] = []
+    faults: list[str] = []
+    chosen = False  # The reference is wanted, so another back end's fault costs nothing.
+    for name in _candidates(wide):
+        backend = load(name)
+        if fault := backend.missing(wide):
+            faults.append(f"{name}: {fault}")
+        elif reason := backend.refusal(wide) or _too_small(backend, call):
+            reasons.append(f"{name}: {reason}")
+            chosen |= reason == _TOO_SMALL
+        else:
+            try:
+                # Mosaic GPU takes its architecture from the default device, and XLA aborts if that is wrong.
+                with jax.default_device(device.target(ctx.module_context.backend)):
+                    lowered = lowering_rules.lower_untyped(functools.partial(run, backend, call), ctx, values)
+            except Exception as error:
+                fault = f"its kernel failed to compile ({type(error).__name__}: {error})"
+                if needs_kernel(call.spec):
+                    raise UnsupportedError(f"{name} can't run {call}: {fault}. Try another implementation.") from error
+                # Without the details, which differ by call, so that the warning comes once.
+                faults.append(f"{name}: its kernel failed to compile; force this implementation to see the error")
+                logger.info("%s: not %s, because %s", call, name, fault)
+            else:
+                why = "; ".join(faults + reasons) or ("it is forced" if call.spec.implementation else "it comes first")
+                logger.info("%s: %s%s, because %s", call, name, " interpreted" * call.spec.interpret, why)
+                return lowered
+    settle_for_reference(call.spec, call, "; ".join(faults + reasons), warning="" if chosen else "; ".join(faults))
+    return lower_reference(ctx, values, op)

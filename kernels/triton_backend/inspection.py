@@ -1,0 +1,38 @@
+"""Compiles a launch without a GPU, and describes the result."""
+
+import re
+
+from fusednorm.kernels.offline.kernel_stats import CompiledKernel
+from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.triton_backend import toolchain
+from fusednorm.kernels.triton_backend.launches import Launch
+
+
+def _tiles_in_flight(ttgir: str) -> int:
+    """A pipelined loop refills a buffer only after using it, so one of its buffers is idle while the others load."""
+    depths = [int(depth) for depth in re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", ttgir)]
+    return max(1, min(depths, default=1) - 1)
+
+
+def compiled_kernel(launch: Launch, call: Call) -> CompiledKernel:
+    compiled = toolchain.compile_alone(launch, call.gpu)
+    sass, registers, stack_bytes = toolchain.disassemble(compiled)
+    plan, geometry = launch.plan, Geometry.of(call)
+    streamed = [
+        t for t in launch.inputs if t and t.name != "statistics" and (t.name == "x" or geometry.varies_by_row(t.shape))
+    ]
+    elements, lanes_used = plan.tile_rows * plan.segment, plan.lanes_used(call.width)
+    tile_bytes = round(elements * lanes_used) * sum(tensor.dtype.itemsize for tensor in streamed)
+    return CompiledKernel(
+        name=launch.kernel.__name__,
+        sass=sass,
+        registers=registers,
+        spilled_bytes=stack_bytes,
+        shared_bytes=compiled.metadata.shared,
+        threads=32 * plan.warps,
+        programs=launch.programs,
+        bytes_in_flight=tile_bytes * _tiles_in_flight(compiled.asm["ttgir"]),
+        tile_elements=elements,
+        lanes_used=lanes_used,
+    )

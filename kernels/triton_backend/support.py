@@ -1,0 +1,35 @@
+"""Which installations, GPUs and calls the kernels cover."""
+
+import functools
+import importlib
+
+from fusednorm.kernels import compat
+from fusednorm.kernels.ops.spec import Call
+
+_TOOLCHAIN = "fusednorm.kernels.triton_backend.toolchain"
+_INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run: pip install jax-triton 'jax[cuda13]'"
+
+
+@functools.cache
+def _import_fault(interpret: bool) -> str | None:
+    package = "Triton"
+    try:
+        toolchain, package = importlib.import_module(_TOOLCHAIN), "jax-triton"
+        return None if interpret else toolchain.version_conflict()
+    except Exception as error:
+        return f"{package} does not import ({type(error).__name__}: {error}). {_INSTALL}"
+
+
+def missing(call: Call) -> str | None:
+    if call.gpu.compute_capability < 80:
+        return f"Triton needs compute capability 8.0, and {call.gpu.name} has {call.gpu.compute_capability / 10}"
+    return _import_fault(call.spec.interpret)
+
+
+def refusal(call: Call) -> str | None:
+    return None
+
+
+def joins_cuda_graphs() -> bool:
+    """XLA never captures the older kind of custom call that jax-triton 0.3 emits."""
+    return compat.CAPTURES_KERNELS and importlib.import_module(_TOOLCHAIN).is_new_jax_triton()

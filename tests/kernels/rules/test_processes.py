@@ -1,0 +1,76 @@
+"""What only shows across processes: the persistent compilation cache, and `jax.distributed`."""
+
+import socket
+
+import pytest
+
+from tests import processes
+
+CACHED_STEP = """
+import sys
+import jax, numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
+from fusednorm import layer_norm
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.rules import lowering
+
+folder, epsilon = sys.argv[1], float(sys.argv[2])
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_compilation_cache_dir", folder)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+# The CPU goes through the partitioner as CUDA does, on a GPU too old for any kernel, so that the step can run here.
+device.INTERPRETED = device.Gpu("old", 70, 1)
+lowering._no_kernel_here = lambda *_: None
+
+mesh = Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
+x = jax.device_put(np.tile(np.float32([1, -1]), (8, 4)), NamedSharding(mesh, P("data")))
+step = jax.jit(jax.grad(lambda scale, x: (layer_norm(x, scale, epsilon=epsilon) * x).sum()))
+lowered = step.lower(np.ones(8, np.float32), x)
+assert "CustomSPMDPartitioning" in lowered.as_text()
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+dscale = lowered.compile()(np.ones(8, np.float32), x)
+print("/jax/compilation_cache/cache_hits" in events, round(float(np.asarray(dscale)[0]), 3))
+"""
+
+DISTRIBUTED_STEP = """
+import sys
+import jax, numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec as P
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.distributed.initialize(f"127.0.0.1:{sys.argv[1]}", 2, int(sys.argv[2]), cluster_detection_method="deactivate",
+                           coordinator_bind_address=f"127.0.0.1:{sys.argv[1]}")
+from tests.backends import REFERENCE, TRITON
+from tests.transforms import NORMS, TRANSFORMS, arguments, assert_close
+
+ours, formula = NORMS["layer_norm"]
+x, scale, bias = arguments()
+mesh = Mesh(np.array(jax.devices()), ("data",), axis_types=(AxisType.Auto,))
+rows = jax.make_array_from_callback(x.shape, NamedSharding(mesh, P("data")), x.__getitem__)
+want = jax.jit(TRANSFORMS["grad"](formula))(x, scale, bias)
+for backend in (REFERENCE, TRITON):
+    got = jax.jit(TRANSFORMS["grad"](lambda *args: ours(*args, **backend)))(rows, scale, bias)
+    for gradient, truth in zip(got, want):
+        for shard in gradient.addressable_shards:
+            assert_close(shard.data, truth[shard.index])
+print(jax.process_count(), len(got[0].addressable_shards), got[0].addressable_shards[0].data.shape)
+"""
+
+
+@pytest.mark.versions
+def test_a_sharded_step_hits_the_compilation_cache_unless_epsilon_changes(tmp_path):
+    outputs = [processes.run(CACHED_STEP, tmp_path, epsilon).split() for epsilon in (0.0, 0.0, 3.0)]
+    assert outputs == [["False", "8.0"], ["True", "8.0"], ["False", "4.0"]]
+
+
+def test_two_processes():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    workers = [processes.start(DISTRIBUTED_STEP, port, index) for index in range(2)]
+    try:
+        assert [processes.finish(worker).splitlines()[-1] for worker in workers] == ["2 2 (1, 3, 16)"] * 2
+    finally:
+        for worker in workers:
+            worker.kill()

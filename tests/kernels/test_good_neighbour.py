@@ -1,0 +1,178 @@
+"""The kernels share a process with other libraries, and a GPU with XLA's graphs and collectives."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from triton.backends.nvidia.compiler import CUDABackend
+
+from fusednorm import add_rms_norm, layer_norm, rms_norm
+from fusednorm.bench import accuracy
+from fusednorm.bench.accuracy import Case
+from fusednorm.bench.workloads import shapes
+from fusednorm.kernels import offline
+from fusednorm.kernels.compat import partitioner
+from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.rules import backends
+from fusednorm.kernels.triton_backend import toolchain
+from tests import processes, thunks
+from tests.backends import HAS_PALLAS, KERNELS, over
+
+pytestmark = [pytest.mark.gpu_compiler, pytest.mark.versions]
+every_back_end = pytest.mark.parametrize("name", ["triton", "pallas"][: 1 + HAS_PALLAS])
+TOKEN, WEIGHTS = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (1, 4096))
+
+
+def kernels(function, *arguments):
+    return traffic.count(offline.compile_for(function, *arguments)).kernels
+
+
+def training(case, **backend):
+    return shapes.training_step(accuracy.forward(case, **backend)), shapes.structs(case)
+
+
+@pytest.mark.parametrize("before", [None, "somewhere"])
+def test_tritons_cache_variable_is_left_as_it_was(before, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", before) if before else monkeypatch.delenv("TRITON_CACHE_DIR", False)
+    output = processes.run("""
+import os, sys, jax, fusednorm
+from fusednorm.kernels import offline
+offline.lower(lambda x: fusednorm.rms_norm(x, implementation="triton"), jax.ShapeDtypeStruct((8, 8), "float32"))
+print("jax_triton" in sys.modules, os.environ.get("TRITON_CACHE_DIR"))
+""")
+    assert output.split() == ["True", str(before)]
+
+
+def decode(norm):
+    def step(x, weights):
+        for _ in range(6):
+            x = jnp.tanh(norm(x) @ weights)
+        return x
+
+    return step
+
+
+@pytest.mark.filterwarnings("error:fusednorm")
+@pytest.mark.parametrize("norm", [layer_norm, lambda x: add_rms_norm(x, x * x)[0]], ids=["plain", "residual"])
+def test_a_decoding_step_is_one_cuda_graph(norm):
+    assert thunks.is_one_cuda_graph(decode(norm), TOKEN, WEIGHTS)
+    assert bool(kernels(norm, TOKEN)) == backends.load("triton").joins_cuda_graphs()
+
+
+@every_back_end
+def test_a_back_end_knows_whether_it_joins_cuda_graphs(name):
+    step = decode(lambda x: rms_norm(x, implementation=name))
+    assert thunks.is_one_cuda_graph(step, TOKEN, WEIGHTS) == backends.load(name).joins_cuda_graphs()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=2)[0]],
+    ids=["plain", "jit", "remat", "scan"],
+)
+def test_without_graphs_only_small_undifferentiated_calls_go_to_xla(wrap, monkeypatch):
+    for name in backends.BACKENDS:
+        monkeypatch.setattr(backends.load(name), "joins_cuda_graphs", lambda: False)
+    norm = wrap(lambda x: layer_norm(x))
+    assert kernels(norm, TOKEN) == []
+    assert kernels(norm, WEIGHTS) == ["triton"]
+    assert kernels(jax.value_and_grad(lambda x: norm(x).var()), TOKEN)[:2] == ["triton"] * 2
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    seen, make_ptx = [], CUDABackend.make_ptx
+    monkeypatch.setattr(CUDABackend, "make_ptx", lambda *arguments: seen.append(1) or make_ptx(*arguments))
+    return seen
+
+
+@pytest.mark.parametrize(
+    "case_at",
+    [
+        lambda length: Case((3, length, 640), "bfloat16", epsilon=3e-5),
+        pytest.param(lambda n: Case((3, n, 640), "bfloat16", param_shape=(3, 1, 640)), marks=pytest.mark.slow),
+        pytest.param(lambda length: Case((48, 30 * 4096 + length), "bfloat16", axes=(0,)), marks=pytest.mark.slow),
+    ],
+    ids=["shared", "per sample", "first axis"],
+)
+def test_new_lengths_share_their_kernels(case_at, compiles):
+    for length in (*range(8192, 8201), 9000, 12288, 50001):
+        offline.lower(*training(case_at(length)))
+    assert 2 <= len(compiles) <= 6
+
+
+def test_only_the_newest_kernels_are_kept(compiles, monkeypatch):
+    monkeypatch.setattr(toolchain, "_KEPT_KERNELS", 2)
+    for epsilon in (0.11, 0.12, 0.13, 0.13, 0.11):
+        offline.lower(lambda x, epsilon=epsilon: rms_norm(x, epsilon=epsilon, implementation="triton"), TOKEN)
+    assert len(compiles) == 4
+
+
+def test_a_sharded_call_is_forgotten_with_its_program():
+    sharding = NamedSharding(jax.sharding.Mesh(np.array(offline.devices()), "rows"), P("rows"))
+    callbacks = partitioner._sharding_callbacks
+    before = set(callbacks)
+    x = jax.ShapeDtypeStruct((88, 128), jnp.bfloat16, sharding=sharding)
+    first, second = (offline.lower(lambda x: rms_norm(x, implementation="triton"), x) for _ in range(2))
+    assert len(set(callbacks) - before) == 1
+    del first
+    gc.collect()
+    assert traffic.count(second.compile()).kernels == ["triton"]
+    del second
+    gc.collect()
+    assert not set(callbacks) - before
+
+
+@every_back_end
+def test_the_target_comes_from_the_program_while_the_default_device_is_the_cpu(name):
+    output = processes.run(
+        """
+import sys, jax, numpy as np, fusednorm
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.ops.device import A100
+for count in (1, 8):
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(offline.devices(A100)[:count]), "rows"), jax.P("rows"))
+    step = jax.jit(lambda x: fusednorm.rms_norm(x, implementation=sys.argv[1]))
+    print(*traffic.count(step.lower(jax.ShapeDtypeStruct((64, 256), "bfloat16", sharding=rows)).compile()).kernels)
+""",
+        name,
+    )
+    assert output.split() == [name] * 2
+
+
+@every_back_end
+@pytest.mark.parametrize(("width", "programs"), [(128, 32), (768, H100.sm_count), (4096, H100.sm_count)])
+def test_the_last_sum_is_spread_over_the_chip(name, width, programs):
+    """A program reads at least 16 bytes of each partial sum, which leaves 32 programs at width 128."""
+    (grid,) = thunks.grids(*training(Case((2**26 // width, width), "bfloat16"), implementation=name))
+    assert grid >= programs
+
+
+@every_back_end
+def test_a_margin_leaves_sms_free(name, monkeypatch):
+    def programs():
+        call = shapes.calls(Case((2**16, 1024), "bfloat16", center=False), H100)["backward"]
+        return backends.load(name).compiled_kernels(call)[0].programs
+
+    per_sm = programs() / H100.sm_count
+    monkeypatch.setenv("FUSEDNORM_SM_MARGIN", "16")
+    assert programs() == per_sm * (H100.sm_count - 16)
+
+
+@over(KERNELS)
+def test_a_margin_of_every_sm_leaves_one(backend, monkeypatch):
+    monkeypatch.setenv("FUSEDNORM_SM_MARGIN", "1000")
+    assert not accuracy.failures(Case((70, 128)), **backend)
+
+
+@pytest.mark.parametrize("text", ["-1", "1.5", "many"])
+def test_a_bad_margin_is_an_error(text, monkeypatch):
+    monkeypatch.setenv("FUSEDNORM_SM_MARGIN", text)
+    with pytest.raises(ValueError, match=f"FUSEDNORM_SM_MARGIN must be a whole number of SMs, but got '{text}'"):
+        rms_norm(jnp.ones(4))
