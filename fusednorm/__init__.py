@@ -26,4 +26,5 @@ for _released, _now in {
     "kernels.functions": "kernels.api.functions",
     "kernels.backends": "kernels.rules.backends",
 }.items():
-    sys.modules[f"{__name__}.{_released}"] = sys.modules[f"{__name__}.{_now}"]
+    _package, _name = f"{__name__}.{_released}".rsplit(".", 1)
+    sys.modules[f"{_package}.{_name}"] = vars(sys.modules[_package])[_name] = sys.modules[f"{__name__}.{_now}"]

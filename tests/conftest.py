@@ -11,6 +11,8 @@ os.environ["FUSEDNORM_TUNING_DIR"] = os.devnull  # Holds no plans, and can't be 
 import jax
 import pytest
 
+from fusednorm.kernels.planning import tuning
+
 jax.config.update("jax_num_cpu_devices", 8)
 
 
@@ -21,8 +23,10 @@ def x64():
 
 
 @pytest.fixture
-def no_plan_is_ignored(caplog):
+def no_plan_is_ignored(monkeypatch):
     """Or a test of a plan would run the built-in one."""
-    with caplog.at_level("INFO", "fusednorm"):
-        yield
-    assert not [record for record in caplog.get_records("call") if "ignoring the tuned" in record.getMessage()]
+    tried, used, trying, valid_plan = [], [], tuning.trying, tuning.valid_plan
+    monkeypatch.setattr(tuning, "trying", lambda *arguments: tried.append(arguments[2]) or trying(*arguments))
+    monkeypatch.setattr(tuning, "valid_plan", lambda *arguments: used.append(valid_plan(*arguments)) or used[-1])
+    yield
+    assert [plan for plan in tried if not any(plan.items() <= vars(found).items() for found in used if found)] == []

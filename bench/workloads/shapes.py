@@ -11,6 +11,7 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.accuracy.case import COTANGENTS
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Operand
+from fusednorm.kernels.ops.regions import plain_operand
 from fusednorm.kernels.ops.spec import Call
 
 Structs = dict[str, jax.ShapeDtypeStruct]
@@ -76,9 +77,16 @@ def training_step(forward: Forward) -> Callable[[dict[str, Any]], dict[str, jax.
     return step
 
 
+def _described(name: str, struct: jax.ShapeDtypeStruct) -> Operand:
+    operand = (
+        plain_operand(name[1:], struct.dtype).gradient() if name in COTANGENTS else plain_operand(name, struct.dtype)
+    )
+    return operand.within(struct.shape)
+
+
 def least_bytes(case: Case) -> dict[str, int]:
     """What the "forward", the "backward" and the "training" step move if they touch each array once."""
-    arrays = [Operand.of_norm(name, s.dtype).within(s.shape) for name, s in structs(case).items()]
+    arrays = [_described(name, struct) for name, struct in structs(case).items()]
     forward = sum(array.nbytes for array in arrays)  # The outputs are as large as their cotangents.
     kept = {"dtotal" if case.residual else "x", "scale"}  # dtotal has the size of what was normalized.
     # Activations of one dtype share their gradient.

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.ops import array_types, reference
-from fusednorm.kernels.ops.operands import Arrays, Operand
-from fusednorm.kernels.ops.spec import NormSpec
+from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ops.regions import PlainNorm, plain_operand, plain_region
+from fusednorm.kernels.ops.spec import Operation, Spec
 from fusednorm.kernels.rules import backends, primitives
 
 
@@ -25,6 +26,12 @@ def promote(*dtypes: DTypeLike) -> np.dtype:
 def _compute_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
     # JAX promotes no 8-bit float, and f32 holds them all.
     return promote(jnp.float32, *(d for d in dtypes if d.itemsize > 2 and jnp.issubdtype(d, jnp.inexact)))
+
+
+def run_spec(axes: tuple[int, ...], compute_dtype: np.dtype, implementation: Any, interpret: Any) -> Spec:
+    """With what the environment says now."""
+    forced, preferred = validation.implementation(implementation), validation.preferred_implementation()
+    return Spec(axes, compute_dtype, forced, preferred, bool(interpret), validation.sm_margin())
 
 
 def normalize(
@@ -53,13 +60,13 @@ def normalize(
     axes = validation.axes(axis, x.shape)
     if not axes:
         raise ValueError(f"axis must name at least one axis of x, but got {axis!r}. The last axis is -1.")
-    results = [Operand.of_norm("y", validation.inexact_dtype("dtype", dtype, x.dtype))]
+    results = [plain_operand("y", validation.inexact_dtype("dtype", dtype, x.dtype))]
     arrays: Arrays = {"x": x}
     total = x
     if residual is not None:
         arrays["residual"] = validation.residual(residual, x.shape)
         natural = promote(x.dtype, arrays["residual"].dtype)
-        results.append(Operand.of_norm("total", validation.inexact_dtype("residual_dtype", residual_dtype, natural)))
+        results.append(plain_operand("total", validation.inexact_dtype("residual_dtype", residual_dtype, natural)))
     elif residual_dtype is not None:
         total = x.astype(validation.inexact_dtype("residual_dtype", residual_dtype, x.dtype))
         if promote(x.dtype, total.dtype) != total.dtype:  # Only a cast that rounds changes y.
@@ -76,42 +83,37 @@ def normalize(
             )
 
     traced_epsilon = isinstance(epsilon, jax.core.Tracer)
-    spec = NormSpec(
+    spec = run_spec(axes, _compute_dtype(wide), implementation, interpret)
+    norm = PlainNorm(
         center=center,
-        axes=axes,
         epsilon=0.0 if traced_epsilon else validation.epsilon(epsilon),
-        compute_dtype=_compute_dtype(wide),
         use_fast_variance=bool(use_fast_variance) or not center,
         promote_stats=bool(promote_stats),
         scale_offset=validation.number("scale_offset", scale_offset),
         round_before_scale=bool(round_before_scale),
-        implementation=validation.implementation(implementation),
-        preferred=validation.preferred_implementation(),
-        interpret=bool(interpret),
-        sm_margin=validation.sm_margin(),
     )
+    if traced_epsilon:
+        arrays["epsilon"] = validation.traced_epsilon(epsilon, x.ndim, jnp.finfo(spec.compute_dtype).dtype)
     all_dtypes = wide + [array.dtype for array in arrays.values()]
+    arrays = {name: a.astype(np.uint8) if a.dtype == np.bool_ else a for name, a in arrays.items()}  # Not as masks.
+    operands = tuple(plain_operand(name, array.dtype) for name, array in arrays.items())
+    op = Operation("forward", spec, plain_region(norm, operands, tuple(results)), operands, tuple(results))
     beyond_primitives = {
         "kernels take no mask": mask is not None,
         "kernels take no axis_name": axis_name is not None,
-        "kernels take no traced epsilon": traced_epsilon,
         "kernels take no integer or complex arrays": not all(jnp.issubdtype(d, jnp.floating) for d in all_dtypes),
     }
 
     # Sharded parameters come to the rows, instead of splitting them.
     activations = [x, arrays.get("residual", x)]
     aligned = {name: array_types.shard_like(activations, array) for name, array in arrays.items()}
-    with jax.named_scope("layer_norm" if center else "rms_norm"):
+    with jax.named_scope(norm.name):
         if reason := next((reason for reason, holds in beyond_primitives.items() if holds), None):
             backends.settle_for_reference(spec, f"the norm of {x.dtype}{list(x.shape)}", reason)
             kept = None if mask is None else array_types.shard_like(activations, validation.mask(mask, x.shape))
-            outputs = reference.forward(
-                primitives.operation("forward", spec, arrays, results),
-                aligned,
-                reference.Row(kept, axis_name, axis_index_groups),
-                jnp.asarray(epsilon, jnp.finfo(spec.compute_dtype).dtype) if traced_epsilon else None,
-            )
+            values = reference.evaluate(op, *aligned.values(), row=reference.Row(kept, axis_name, axis_index_groups))
+            outputs = {result.name: value for result, value in zip(results, values, strict=True)}
         else:
-            outputs = primitives.bind("forward", spec, aligned, results)
+            outputs = primitives.bind(op, aligned)
     # y is typed as jnp's arithmetic, and so Flax, would type it.
     return array_types.shard_like(list(arrays.values()), outputs["y"]), outputs.get("total", total)

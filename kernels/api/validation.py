@@ -63,6 +63,12 @@ def epsilon(value: Any) -> float:
     return converted
 
 
+def traced_epsilon(value: Any, rank: int, dtype: np.dtype) -> jax.Array:
+    if jnp.size(value) != 1:
+        raise TypeError(f"epsilon must be one real number, but has shape {jnp.shape(value)}. Pass a scalar.")
+    return jnp.asarray(value, dtype).reshape((1,) * rank)
+
+
 def implementation(value: Any, source: str = "implementation") -> str | None:
     if value is not None and value not in IMPLEMENTATIONS:
         raise ValueError(

@@ -14,8 +14,20 @@ def missing(module: str = "partitioner") -> str | None:
     try:
         importlib.import_module(f"{__name__}.{module}")
     except (ImportError, AttributeError) as error:
-        return f"JAX {jax.__version__} lacks a part that fusednorm needs ({error}). Run `pip install -U fusednorm`"
+        return lacking(error)
     return None
+
+
+def lacking(error: Exception) -> str:
+    return (
+        f"JAX {jax.__version__} lacks a part that the kernels need ({error}). Run `pip install -U fusednorm jax-triton`"
+    )
+
+
+def row_major(array: jax.Array) -> jax.Array:
+    from jax.experimental.layout import Layout, with_layout_constraint
+
+    return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
 
 
 def cupti() -> Any:

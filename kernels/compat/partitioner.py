@@ -26,6 +26,8 @@ from fusednorm.kernels.compat import lowering_rules
 
 Tiling = np.ndarray  # Device numbers, laid out as an array's axes and then one more for copies.
 SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
+# Looked up now, since a failure inside XLA's callback would be too late to fall back.
+_tiled, _COPIES = xla_client.HloSharding.subgroup_with_device_ordering, xla_client.OpSharding.Type.REPLICATED
 _MOST_CALLBACKS = 2  # An interpreted backward of looped rows has two launches.
 
 
@@ -61,7 +63,7 @@ class _Sharding(jax.sharding.Sharding):
 
     def _to_xla_hlo_sharding(self, num_dimensions: int) -> Any:
         devices = np.ascontiguousarray(self._tiling, np.int64)
-        return xla_client.HloSharding.subgroup_with_device_ordering(devices, [xla_client.OpSharding.Type.REPLICATED])
+        return _tiled(devices, [_COPIES])
 
 
 class _Partitioner:

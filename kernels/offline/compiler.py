@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.experimental import topologies
 
 from fusednorm.kernels.ops.device import H100, Gpu
 
@@ -35,6 +34,8 @@ def _description(gpu: Gpu) -> str:
 @functools.cache
 def devices(gpu: Gpu = H100) -> list[Any]:
     """Eight compile-only devices. XLA can target only one architecture in a process."""
+    from jax.experimental import topologies  # Late, so that nothing else depends on it.
+
     try:
         return topologies.get_topology_desc(platform="cuda", target_config=_description(gpu), topology="1x1x8").devices
     except (RuntimeError, NotImplementedError) as error:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fusednorm.kernels.ops.operands import Operand, Shape, full_shape
+from fusednorm.kernels.ops.operands import Operand, Shape
 
 
 def vary_together(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -41,7 +41,7 @@ def _joint_sharding(avals: Sequence[Any], shape: Shape) -> NamedSharding:
 
 
 def result_type(avals: Sequence[Any], result: Operand) -> jax.core.ShapedArray:
-    shape = result.within(full_shape(aval.shape for aval in avals)).shape
+    shape = result.stored_shape
     return avals[0].update(shape=shape, dtype=result.dtype, weak_type=False, sharding=_joint_sharding(avals, shape))
 
 

@@ -1,13 +1,6 @@
 """The one description of an array that a primitive reads or writes.
 
-Every array has x's rank, with size 1 where it broadcasts. A derivative has its array's name after a `d`:
-
-    forward    x, residual?, scale?, bias?                     ->  y, total?
-    tangent    x, scale?, dx?, dresidual?, dscale?, dbias?     ->  dy, dtotal?
-    backward   x, scale?, dy, dtotal?                          ->  dx?, dresidual?, dscale?, dbias?
-
-`total` is x + residual. In the tangent and the backward, `x` is whatever was normalized: the total, if there is one.
-Both recompute the statistics from it, which they have to read anyway, so the forward saves none.
+Every array has the call's rank, with size 1 where it broadcasts. A derivative has its array's name after a `d`.
 """
 
 import math
@@ -17,36 +10,91 @@ from typing import Literal, NamedTuple
 import jax
 import numpy as np
 
+from fusednorm.kernels.ops.values import Load, Pieces, Value
+
 Shape = tuple[int, ...]
 Arrays = dict[str, jax.Array]
-Role = Literal["activation", "parameter"]
-_ROLES: dict[str, Role] = dict.fromkeys(("x", "residual", "y", "total"), "activation")
-_ROLES |= dict.fromkeys(("scale", "bias"), "parameter")
+Role = Literal["activation", "parameter", "scalar"]  # A scalar has at most one number for each row.
+
+
+class Window(NamedTuple):
+    """The slice of a larger array that an operand is, as Q is of a fused QKV projection."""
+
+    axis: int
+    start: int
+    size: int
+    whole: int
 
 
 class Operand(NamedTuple):
     name: str
     dtype: np.dtype
-    shape: Shape = ()  # On one device. A primitive leaves it out, since `vmap` and sharding change it.
+    shape: Shape = ()  # Of one piece, on one device. A primitive leaves it out, since `vmap` and sharding change it.
     role: Role = "activation"  # Shapes can't tell: a scale may be per token, and x a single row.
     broadcast: tuple[int, ...] = ()  # Of a result: the axes where it has size 1, which a gradient is summed over.
     gradient_of: str | None = None
+    pieces: int = 1  # Of the last axis.
+    interleaved: int = 1  # So many pieces take turns, column by column, before the next ones start.
+    window: Window | None = None
 
-    @classmethod
-    def of_norm(cls, name: str, dtype: np.dtype, broadcast: tuple[int, ...] = ()) -> "Operand":
-        primal = None if name in _ROLES else name[1:]
-        return cls(name, dtype, (), _ROLES[primal or name], broadcast, primal)
+    @property
+    def is_activation(self) -> bool:
+        return self.role == "activation"
 
     @property
     def is_parameter(self) -> bool:
         return self.role == "parameter"
 
     @property
+    def is_wide(self) -> bool:
+        return self.role != "scalar"
+
+    @property
+    def column_bytes(self) -> int:
+        """What a kernel moves of it for each column of a piece."""
+        return self.pieces * self.dtype.itemsize if self.is_wide else 0
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return math.prod(self.shape) * self.pieces * self.dtype.itemsize
+
+    @property
+    def loads(self) -> Pieces:
+        return tuple(Value("load", attribute=Load(self.name, i, self.dtype, self.is_wide)) for i in range(self.pieces))
+
+    @property
+    def stored_shape(self) -> Shape:
+        """That of the array."""
+        shape = [*self.shape[:-1], self.shape[-1] * self.pieces]
+        if self.window:
+            shape[self.window.axis] = self.window.whole
+        return tuple(shape)
+
+    def stored_in(self, stored_shape: Shape) -> "Operand":
+        shape = list(stored_shape)
+        if self.window:
+            shape[self.window.axis] = self.window.size
+        return self._replace(shape=(*shape[:-1], shape[-1] // self.pieces))
 
     def within(self, full: Shape) -> "Operand":
         return self._replace(shape=tuple(1 if axis in self.broadcast else size for axis, size in enumerate(full)))
+
+    def summed_axes(self, row_axes: tuple[int, ...]) -> tuple[int, ...]:
+        """Of a result. A scalar's formula has the sum along the row in it already."""
+        return tuple(axis for axis in self.broadcast if self.is_wide or axis not in row_axes)
+
+    def gradient(self) -> "Operand":
+        return self._replace(name=f"d{self.name}", gradient_of=self.name, window=None)
+
+    def sliced(self, array: jax.Array) -> jax.Array:
+        if self.window is None:
+            return array
+        axis, start, size, _ = self.window
+        return jax.lax.slice_in_dim(array, start, start + size, axis=axis)
+
+
+def stored(operands: Iterable[Operand]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(operand.stored_shape, operand.dtype) for operand in operands]
 
 
 def full_shape(shapes: Iterable[Shape]) -> Shape:

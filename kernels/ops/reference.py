@@ -1,17 +1,30 @@
-"""The norms in plain jnp: the definition of what the kernels compute, and the fallback where they can't run."""
+"""Regions in plain jnp: the definition of what the kernels compute, and the fallback where they can't run."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusednorm.kernels.ops.operands import Arrays, full_shape
-from fusednorm.kernels.ops.rounding import native_sums, round_to, with_derivative_of
-from fusednorm.kernels.ops.spec import NormSpec, Operation, sum_dtype
+from fusednorm.kernels.ops.device import INTERPRETED
+from fusednorm.kernels.ops.operands import Operand, full_shape
+from fusednorm.kernels.ops.rounding import cast_and_back, native_sums, round_to, with_derivative_of
+from fusednorm.kernels.ops.spec import Operation
+from fusednorm.kernels.ops.values import Statistics, Value, in_order
+
+# Any other operation is the function of that name in `lax`.
+_ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
+    "select": jnp.where,
+    "max2": lax.max,
+    "min2": lax.min,
+    "rint": jnp.round,
+    **{name: getattr(jnp, f"logical_{name}") for name in ("and", "or", "xor", "not")},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +54,18 @@ class Row:
         *means, share = self._across_devices([*means, (count > 0).astype(sums[0].dtype)])
         return [mean / jnp.where(share == 0, 1, share).astype(mean.dtype) for mean in means]
 
+    def sum(self, axes: tuple[int, ...], term: jax.Array) -> jax.Array:
+        own = term.sum(axes, keepdims=True)
+        return (
+            own if self.axis_name is None else lax.psum(own, self.axis_name, axis_index_groups=self.axis_index_groups)
+        )
+
+    def max(self, axes: tuple[int, ...], term: jax.Array) -> jax.Array:
+        own = term.max(axes, keepdims=True)
+        return (
+            own if self.axis_name is None else lax.pmax(own, self.axis_name, axis_index_groups=self.axis_index_groups)
+        )
+
     def has_values(self, axes: tuple[int, ...]) -> jax.Array:
         assert self.mask is not None
         return self._across_devices([self.mask.any(axes, keepdims=True).astype(jnp.float32)])[0] > 0
@@ -59,24 +84,24 @@ def _abs_squared(value: jax.Array) -> jax.Array:
 
 
 def _standardize(
-    x: jax.Array, spec: NormSpec, row: Row, sums_in: np.dtype, epsilon: float | jax.Array
+    x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """(x - mean) * rstd, and rstd.
 
     LayerNorm sums the deviations from a first estimate of the mean, and corrects for that estimate's own error.
     A cheaper estimate, from a slice of the row, was slower on the CPU, so both variance methods come here.
     """
-    shift = lax.stop_gradient(row.means(spec.axes, x)[0]) if spec.center else None
-    if shift is not None:
-        shift = round_to(shift, sums_in)
+    shift = lax.stop_gradient(row.means(axes, x)[0]) if how.center else None
+    if shift is not None and how.native is not None:
+        shift = round_to(shift, how.native)
     deviations = x if shift is None else x - shift
     if shift is None:
-        moments = row.means(spec.axes, _abs_squared(deviations))
+        moments = row.means(axes, _abs_squared(deviations))
     else:
-        moments = row.means(spec.axes, deviations, _abs_squared(deviations))
-    if sums_in != spec.compute_dtype:
-        sums = native_sums(lax.stop_gradient(row.keep(deviations)), spec.axes, sums_in)
-        moments = list(map(with_derivative_of, moments, row.divide(sums[-len(moments) :], spec.axes, x.shape)))
+        moments = row.means(axes, deviations, _abs_squared(deviations))
+    if how.native is not None:
+        sums = native_sums(lax.stop_gradient(row.keep(deviations)), axes, how.native)
+        moments = list(map(with_derivative_of, moments, row.divide(sums[-len(moments) :], axes, x.shape)))
 
     variance = moments[-1]
     if shift is not None:
@@ -86,82 +111,90 @@ def _standardize(
     if row.mask is None:
         rstd = lax.rsqrt(variance + epsilon)
     else:  # A row with nothing in it gives the bias.
-        present = row.has_values(spec.axes)
+        present = row.has_values(axes)
         rstd = jnp.where(present, lax.rsqrt(jnp.where(present, variance, 1) + epsilon), 0)
     rstd = rstd.astype(x.dtype)
     return deviations * rstd, rstd
 
 
-def _widen(arrays: Arrays, spec: NormSpec) -> Arrays:
-    wide = {name: array.astype(spec.compute_dtype) for name, array in arrays.items()}
-    if "scale" in wide and spec.scale_offset:
-        wide["scale"] += spec.scale_offset
-    return wide
+@jax.custom_jvp
+def _with_slopes(y: jax.Array, *pairs: jax.Array) -> jax.Array:
+    return y
 
 
-def _narrow(op: Operation, values: Arrays, arrays: Arrays) -> Arrays:
-    full = full_shape(array.shape for array in arrays.values())
-    results = {}
+@_with_slopes.defjvp
+def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    moved = sum(map(jnp.multiply, primals[2::2], tangents[1::2]), jnp.zeros_like(primals[0]))
+    return _with_slopes(*primals), moved
+
+
+def _pieces(operand: Operand, array: jax.Array) -> list[jax.Array]:
+    turns, size = operand.interleaved, array.shape[-1] // operand.pieces
+    if operand.pieces == 1:
+        return [array]
+    starts = [piece // turns * turns * size + piece % turns for piece in range(operand.pieces)]
+    return [lax.slice_in_dim(array, start, start + (size - 1) * turns + 1, turns, array.ndim - 1) for start in starts]
+
+
+def _joined(operand: Operand, pieces: Sequence[jax.Array]) -> jax.Array:
+    turns = operand.interleaved
+    if turns > 1:
+        pieces = [lax.collapse(jnp.stack(pieces[i : i + turns], -1), -2) for i in range(0, len(pieces), turns)]
+    return jnp.concatenate(pieces, -1)
+
+
+class _Evaluation:
+    def __init__(self, op: Operation, arrays: Sequence[jax.Array], row: Row) -> None:
+        self._axes, self._dtype, self._row = op.spec.axes, op.spec.compute_dtype, row
+        self.call = op.call(arrays, INTERPRETED)
+        self._row_shape = tuple(size if axis in self._axes else 1 for axis, size in enumerate(self.call.shape))
+        self.found: dict[Value, Any] = {}
+        for operand, array in zip(op.operands, arrays, strict=True):
+            wide = operand.sliced(array).astype(np.bool_ if operand.dtype == np.bool_ else self._dtype)
+            self.found.update(zip(operand.loads, _pieces(operand, wide), strict=True))
+        for value in in_order(itertools.chain(*op.formulas.values())):
+            if value not in self.found:
+                self.found[value] = self._compute(value, *(self.found[argument] for argument in value.arguments))
+
+    def _whole_row(self, pieces: Sequence[jax.Array]) -> jax.Array:
+        shape = full_shape([self._row_shape, *(piece.shape for piece in pieces if piece.ndim)])
+        return jnp.concatenate([jnp.broadcast_to(piece, shape) for piece in pieces], -1)
+
+    def _compute(self, value: Value, *arguments: Any) -> Any:
+        axes, row = self._axes, self._row
+        match value.op:
+            case "constant":
+                return np.array(value.attribute, np.bool_ if value.is_bool else self._dtype)
+            case "round" | "round_forward":
+                return round_to(arguments[0], value.attribute)
+            case "cast":
+                return cast_and_back(arguments[0], value.attribute)
+            case "reduce_precision":
+                return lax.reduce_precision(arguments[0], *value.attribute)
+            case "slopes":
+                return _with_slopes(*jnp.broadcast_arrays(*arguments))
+            case "sum" | "max":
+                return getattr(row, value.op)(axes, self._whole_row(arguments))
+            case "mean":
+                return row.means(axes, self._whole_row(arguments))[0]
+            case "norm":
+                return _standardize(self._whole_row(arguments[1:]), axes, value.attribute, row, arguments[0].real)
+            case "standardized":
+                pieces, xhat = value.arguments[0].arguments[1:], arguments[0][0]
+                return xhat if len(pieces) == 1 else jnp.split(xhat, len(pieces), -1)[pieces.index(value.arguments[1])]
+            case "rstd":
+                return arguments[0][1]
+            case "along":
+                return row.means(axes, self._whole_row(arguments[1:]) * arguments[0][0])[0]
+        return (_ELEMENTWISE.get(value.op) or getattr(lax, value.op))(*arguments)
+
+
+def evaluate(op: Operation, *arrays: jax.Array, row: Row = WHOLE_ROW) -> list[jax.Array]:
+    """The results, from a primitive's operands. JAX can differentiate this to any order."""
+    evaluation, results = _Evaluation(op, arrays, row), []
     for result in op.results:
-        value, axes = jnp.broadcast_to(values[result.name], full), result.broadcast
-        results[result.name] = (value.sum(axes, keepdims=True) if axes else value).astype(result.dtype)
+        shape = result._replace(broadcast=() if result.is_wide else op.spec.axes).within(evaluation.call.shape).shape
+        whole = _joined(result, [jnp.broadcast_to(evaluation.found[v], shape) for v in op.formulas[result.name]])
+        summed = result.summed_axes(op.spec.axes)
+        results.append((whole.sum(summed, keepdims=True) if summed else whole).astype(result.dtype))
     return results
-
-
-def forward(op: Operation, arrays: Arrays, row: Row = WHOLE_ROW, epsilon: jax.Array | None = None) -> Arrays:
-    """Differentiable by JAX itself. A traced `epsilon` replaces the spec's."""
-    spec, dtypes = op.spec, {result.name: result.dtype for result in op.results}
-    wide = _widen(arrays, spec)
-    x = wide["x"]
-    if "residual" in wide:
-        x = round_to(x + wide["residual"], dtypes["total"])
-    sums_in = sum_dtype(spec, dtypes.get("total", arrays["x"].dtype))
-    y, _ = _standardize(x, spec, row, sums_in, spec.epsilon if epsilon is None else epsilon)
-    if spec.round_before_scale:
-        y = round_to(y, dtypes["y"])
-    if "scale" in wide:
-        y = y * wide["scale"]
-    if "bias" in wide:
-        y = y + wide["bias"]
-    return _narrow(op, {"y": y, "total": x}, arrays)
-
-
-def _derivative(x: jax.Array, spec: NormSpec, row: Row) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
-    """The standardized x, and its Jacobian as a function. That is symmetric, so it serves both directions."""
-    xhat, rstd = _standardize(x, spec, row, spec.compute_dtype, spec.epsilon)
-
-    def jacobian(v: jax.Array) -> jax.Array:
-        if not spec.center:
-            return rstd * (v - xhat * row.means(spec.axes, v * xhat)[0])
-        mean, along_xhat = row.means(spec.axes, v, v * xhat)
-        return rstd * (v - mean - xhat * along_xhat)
-
-    return xhat, jacobian
-
-
-def tangent(op: Operation, arrays: Arrays, row: Row = WHOLE_ROW) -> Arrays:
-    wide = _widen(arrays, op.spec)
-    xhat, jacobian = _derivative(wide["x"], op.spec, row)
-    dy = dtotal = jnp.zeros_like(xhat)
-    if "dx" in wide or "dresidual" in wide:
-        dtotal = dtotal + wide.get("dx", 0) + wide.get("dresidual", 0)
-        dy = jacobian(dtotal) * wide.get("scale", 1)
-    if "dscale" in wide:
-        dy = dy + xhat * wide["dscale"]
-    return _narrow(op, {"dy": dy + wide.get("dbias", 0), "dtotal": dtotal}, arrays)
-
-
-def backward(op: Operation, arrays: Arrays, row: Row = WHOLE_ROW) -> Arrays:
-    wide = _widen(arrays, op.spec)
-    xhat, jacobian = _derivative(wide["x"], op.spec, row)
-    dy = wide["dy"]
-    dx = jacobian(dy * wide["scale"] if "scale" in wide else dy)
-    if "dtotal" in wide:
-        dx = dx + wide["dtotal"]
-    return _narrow(op, {"dx": dx, "dresidual": dx, "dscale": dy * xhat, "dbias": dy}, arrays)
-
-
-def evaluate(op: Operation, *operands: jax.Array, row: Row = WHOLE_ROW) -> list[jax.Array]:
-    """Any of the three, on a primitive's flat operands."""
-    function: Callable[..., Arrays] = {"forward": forward, "tangent": tangent, "backward": backward}[op.kind]
-    return list(function(op, op.named(operands), row).values())

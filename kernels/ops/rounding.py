@@ -12,14 +12,19 @@ from fusednorm.kernels.ops.spec import next_power_of_two
 _NATIVE_BLOCK = 4096
 
 
+def cast_and_back(value: jax.Array, dtype: np.dtype) -> jax.Array:
+    return lax.optimization_barrier(value.astype(dtype)).astype(value.dtype)
+
+
 def round_to(value: jax.Array, dtype: np.dtype) -> jax.Array:
     """`value` rounded to `dtype` but kept in its own. Derivatives ignore the rounding."""
     if dtype.itemsize >= value.dtype.itemsize or jnp.iscomplexobj(value):
         return value
-    info = jnp.finfo(dtype)
-    exact = lax.stop_gradient(value)
+    info, exact = jnp.finfo(dtype), lax.stop_gradient(value)
+    if dtype.itemsize == 1:  # Their ranges and their overflows are not IEEE's.
+        return with_derivative_of(value, cast_and_back(exact, dtype))
     rounded = lax.reduce_precision(exact, info.nexp, info.nmant)
-    if info.nexp < 8:  # reduce_precision flushes subnormals.
+    if info.nexp < jnp.finfo(value.dtype).nexp:  # reduce_precision flushes subnormals.
         step = float(info.smallest_subnormal)
         rounded = jnp.where(jnp.abs(exact) < float(info.tiny), jnp.round(exact / step) * step, rounded)
     return with_derivative_of(value, rounded)

@@ -1,6 +1,8 @@
-"""Frozen descriptions of a norm, from the user's options down to one back end's call."""
+"""Frozen descriptions of a region's work, from the user's options down to one back end's call."""
 
 import dataclasses
+import functools
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Mapping
@@ -8,59 +10,59 @@ from typing import Any, Literal
 
 import numpy as np
 
+from fusednorm.kernels.ops import derivatives
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Operand, Shape, full_shape
+from fusednorm.kernels.ops.regions import PlainNorm, Region
+from fusednorm.kernels.ops.values import ZERO, Pieces, Value, in_order, rewrite
 
 Kind = Literal["forward", "tangent", "backward"]
 logger = logging.getLogger("fusednorm")
 
 
 @dataclasses.dataclass(frozen=True)
-class NormSpec:
-    """The validated options of one norm."""
+class Spec:
+    """Where a region's rows lie, and how it is to run."""
 
-    center: bool  # LayerNorm subtracts the mean, RMSNorm does not.
     axes: tuple[int, ...]  # Sorted and non-negative.
-    epsilon: float = 1e-6
     compute_dtype: np.dtype = np.dtype("float32")  # noqa: RUF009
-    use_fast_variance: bool = True
-    promote_stats: bool = True
-    scale_offset: float = 0.0
-    round_before_scale: bool = False
     implementation: str | None = None  # Forced: never falls back.
     preferred: str | None = None  # From the environment: tried first.
     interpret: bool = False
     sm_margin: int = 0  # From the environment: SMs that persistent kernels leave to others.
     differentiated: bool = False  # Part of a derivative, or the forward that goes with one.
 
+    @property
+    def needs_kernel(self) -> bool:
+        return self.implementation != "xla" and (self.implementation is not None or self.interpret)
+
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """What a primitive computes, whatever the sizes."""
+    """What a primitive computes, whatever the sizes: some of a region's outputs, their tangents, or gradients."""
 
     kind: Kind
-    spec: NormSpec
+    spec: Spec
+    region: Region
     operands: tuple[Operand, ...]
     results: tuple[Operand, ...]
 
-    def call(self, operands: Iterable[Any], gpu: Gpu) -> "Call":
-        """For operands, or their types, in the order of `self.operands`."""
-        sized = tuple(operand._replace(shape=a.shape) for operand, a in zip(self.operands, operands, strict=True))
-        full = full_shape(operand.shape for operand in sized)
-        return Call(self.kind, self.spec, sized, tuple(result.within(full) for result in self.results), gpu)
+    @property
+    def formulas(self) -> Mapping[str, Pieces]:
+        """Of the results, in terms of the operands."""
+        return _formulas(self)
 
-    def named(self, values: Iterable[Any]) -> dict[str, Any]:
-        return {operand.name: value for operand, value in zip(self.operands, values, strict=True)}
+    def call(self, arrays: Iterable[Any], gpu: Gpu) -> "Call":
+        """For the operands' arrays, or their types."""
+        sized = tuple(operand.stored_in(a.shape) for operand, a in zip(self.operands, arrays, strict=True))
+        full = full_shape(operand.shape for operand in sized)
+        return Call(self.kind, self.spec, self.region, sized, tuple(r.within(full) for r in self.results), gpu)
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Call(Operation):
     """A forward or a backward on one device: all that a back end needs to plan its launches."""
 
-    kind: Kind
-    spec: NormSpec
-    operands: tuple[Operand, ...]
-    results: tuple[Operand, ...]
     gpu: Gpu
 
     @property
@@ -69,6 +71,7 @@ class Call:
 
     @property
     def shape(self) -> Shape:
+        """With the width of one piece."""
         return full_shape(t.shape for t in self.operands)
 
     @property
@@ -76,27 +79,56 @@ class Call:
         return math.prod(self.shape[axis] for axis in self.spec.axes)
 
     @property
+    def largest(self) -> Operand:
+        return max(self.operands, key=lambda operand: (operand.is_activation, operand.nbytes))
+
+    @property
     def persistent_sms(self) -> int:
         return max(1, self.gpu.sm_count - self.spec.sm_margin)
 
     @property
-    def normalized_dtype(self) -> np.dtype:
-        return self.tensors.get("total", self.tensors["x"]).dtype
+    def norm(self) -> PlainNorm:
+        assert self.region.plain is not None
+        return self.region.plain
 
     @property
     def sum_dtype(self) -> np.dtype:
-        """What the row sums accumulate in."""
-        return sum_dtype(self.spec, self.normalized_dtype) if self.kind == "forward" else self.spec.compute_dtype
+        """What a plain norm's row sums accumulate in."""
+        native = self.norm.native_dtype(self.tensors.get("total", self.tensors["x"]).dtype)
+        return native if native is not None and self.kind == "forward" else self.spec.compute_dtype
 
     def __str__(self) -> str:
-        norm = "layer_norm" if self.spec.center else "rms_norm"
-        return f"{norm} {self.kind} of {self.tensors['x'].dtype}{list(self.shape)}"
+        first = self.operands[0]
+        return f"{self.region.name} {self.kind} of {first.dtype}{[*self.shape[:-1], self.shape[-1] * first.pieces]}"
 
 
-def sum_dtype(spec: NormSpec, normalized: np.dtype) -> np.dtype:
-    """What the forward's row sums accumulate in. Only the 16-bit floats have a native mode of their own."""
-    native = not spec.promote_stats and normalized.name in ("bfloat16", "float16")
-    return normalized if native else spec.compute_dtype
+@functools.lru_cache(maxsize=512)
+def _formulas(op: Operation) -> Mapping[str, Pieces]:
+    forward = op.region.formulas
+    if op.kind == "forward":
+        return {result.name: forward[result.name] for result in op.results}
+    every_load = {v.attribute[:2]: v for v in in_order(itertools.chain(*forward.values())) if v.op == "load"}
+
+    def primals(gradient: Operand) -> list[Any]:
+        if gradient.gradient_of in forward:
+            return list(forward[gradient.gradient_of])
+        return [every_load.get((gradient.gradient_of, piece)) for piece in range(gradient.pieces)]
+
+    given = [pair for t in op.operands if t.gradient_of for pair in zip(primals(t), t.loads, strict=True) if pair[0]]
+    if op.kind == "tangent":
+        found = derivatives.tangents(itertools.chain(*map(primals, op.results)), dict(given))
+    else:
+        found = derivatives.cotangents(given)
+    raw = {result.name: [found.get(primal, ZERO) for primal in primals(result)] for result in op.results}
+    new = rewrite(itertools.chain(*raw.values()), _saved(op), derivatives.as_derivatives_see)
+    return {name: tuple(new[value] for value in pieces) for name, pieces in raw.items()}
+
+
+def _saved(op: Operation) -> dict[Value, Value]:
+    """The region's outputs that a derivative has as operands, and how to load them."""
+    names = {operand.name for operand in op.operands}
+    saved = [(op.region.as_saved(output), pieces) for output, pieces in op.region.outputs]
+    return {v: load for t, pieces in saved if t.name in names for v, load in zip(pieces, t.loads, strict=True)}
 
 
 def next_power_of_two(value: int) -> int:

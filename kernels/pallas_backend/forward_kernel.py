@@ -19,7 +19,7 @@ def scratch(schedule: Schedule) -> dict[str, Any]:
 
 
 def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared: dict[str, Any]) -> None:
-    spec, tile, share = schedule.call.spec, Tile(schedule), Share(schedule, program)
+    norm, tile, share = schedule.call.norm, Tile(schedule), Share(schedule, program)
 
     def normalize_tile(step: jax.Array, _: None) -> None:
         rows = share.rows(step)
@@ -34,7 +34,7 @@ def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared:
         row = moments(tile, totals.__getitem__)
         for chunk, total in totals.items():
             y = row.standardize(tile, total, chunk)
-            if spec.round_before_scale:
+            if norm.round_before_scale:
                 y = _round_to(y, at["y"])
             if "scale" in at:
                 y *= tile.load_gain(at["scale"], chunk)

@@ -63,7 +63,7 @@ class Launch:
     def __init__(self, schedule: Schedule) -> None:
         call = schedule.call
         self.schedule = schedule
-        self.name = f"fusednorm_{'layer' if call.spec.center else 'rms'}_norm_{call.kind}"
+        self.name = f"fusednorm_{call.region.name}_{call.kind}"
         self.operands = [Buffer(schedule, tensor) for tensor in call.operands]
         self.results = [Buffer(schedule, tensor) for tensor in call.results]
 

@@ -190,7 +190,7 @@ class Schedule:
         """The operands that go through shared memory, if there are `stages`."""
 
         def can_copy(tensor: Operand) -> bool:
-            is_one_run = self.tile_rows == 1 or self.geometry.strides(tensor.shape).row == self.call.width
+            is_one_run = self.tile_rows == 1 or self.geometry.strides(tensor).row == self.call.width
             return is_one_run or self.call.width <= _WIDEST_STRIDED_COPY
 
         return tuple(t for t in self.call.operands if self.plan.staged_kib and self.by_row(t) and can_copy(t))

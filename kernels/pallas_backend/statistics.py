@@ -107,7 +107,7 @@ def _centered_rounds(tile: Tile, x: Loader, g: Loader | None) -> tuple[jax.Array
         means = _one_round(tile, x, g, shift)
         settled = (2 * means["d"] * means["d"] <= means["dd"]) & (means["dd"] < np.inf)
         unsettled = jnp.where(settled, 0.0, tile.row_zeros() + 1)
-        if not call.spec.use_fast_variance:
+        if not call.norm.use_fast_variance:
             unsettled = jnp.maximum(unsettled, (state.rounds == 0).astype(jnp.float32))
         again = (unsettled.max() > 0) & (state.rounds + 1 < _MOST_ROUNDS)
         return State(state.rounds + 1, again, unsettled * means["d"], shift, means)
@@ -120,14 +120,14 @@ def _centered_rounds(tile: Tile, x: Loader, g: Loader | None) -> tuple[jax.Array
 
 def moments(tile: Tile, x: Loader, g: Loader | None = None) -> Moments:
     """Of the rows of x. The backward passes g, and gets its two means from the same round of sums."""
-    spec = tile.schedule.call.spec
-    if not spec.center:
+    norm = tile.schedule.call.norm
+    if not norm.center:
         means = _one_round(tile, x, g, None)
-        rstd = lax.rsqrt(means["dd"] + spec.epsilon)
+        rstd = lax.rsqrt(means["dd"] + norm.epsilon)
         return Moments(None, rstd, None, None if g is None else means["gd"] * rstd)
 
     shift, means = _centered_rounds(tile, x, g)
-    rstd = lax.rsqrt(jnp.maximum(means["dd"] - means["d"] * means["d"], 0) + spec.epsilon)
+    rstd = lax.rsqrt(jnp.maximum(means["dd"] - means["d"] * means["d"], 0) + norm.epsilon)
     if g is None:
         return Moments(shift + means["d"], rstd)
     return Moments(shift + means["d"], rstd, means["g"], (means["gd"] - means["g"] * means["d"]) * rstd)

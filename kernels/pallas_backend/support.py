@@ -29,6 +29,8 @@ def joins_cuda_graphs() -> bool:
 
 
 def refusal(call: Call) -> str | None:
+    if not call.region.plain or "epsilon" in call.tensors:
+        return f"it takes only a plain norm with a constant epsilon ({_USE_TRITON})"
     geometry = Geometry.of(call)
     for tensor in call.tensors.values():
         if tensor.dtype.name not in DTYPES:
@@ -40,7 +42,7 @@ def refusal(call: Call) -> str | None:
 
     schedule = plans.schedule(call)
     # Mosaic GPU finds a tile with 64-bit offsets, but counts rows, and offsets within a tile, in 32 bits.
-    reach = (schedule.tile_rows - 1) * geometry.strides(call.shape).row + call.width
+    reach = (schedule.tile_rows - 1) * max(geometry.strides(t).row for t in call.tensors.values()) + call.width
     if max(geometry.rows + schedule.tile_rows, schedule.programs, reach) >= 2**31:
         return (
             f"its rows, its programs and the span of a tile must each stay below 2^31, but are {geometry.rows}, "

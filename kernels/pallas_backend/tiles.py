@@ -88,7 +88,7 @@ class Tile:
         return self._broadcast(row, chunk, kept_axis=1)
 
     def load_gain(self, scale: Ref, chunk: Chunk) -> jax.Array:
-        offset = self.schedule.call.spec.scale_offset
+        offset = self.schedule.call.norm.scale_offset
         return self.load(scale, chunk) + offset if offset else self.load(scale, chunk)
 
     def store(self, window: Ref, chunk: Chunk, value: jax.Array) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from fusednorm.kernels.ops.operands import Shape
+from fusednorm.kernels.ops.operands import Operand, Shape
 from fusednorm.kernels.ops.spec import Call, next_power_of_two
 
 
@@ -14,6 +14,11 @@ class Strides(NamedTuple):
     groups: tuple[int, ...]
     row: int
     column: int
+    start: int
+
+
+def _stride(operand: Operand, axis: int) -> int:
+    return 0 if operand.shape[axis] == 1 else math.prod(operand.stored_shape[axis + 1 :])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +38,14 @@ class Geometry:
         """The normalized axes must be adjacent."""
         shape, width_axes = call.shape, call.spec.axes
         runs: list[tuple[int, ...]] = []
-        previous = None
+        last: list[int] | None = None  # The arrays' strides along the axis before, while a run can go on.
         for axis, size in enumerate(shape):
             if axis in width_axes:
-                previous = None
+                last = None
             elif size != 1:
-                pattern = [tensor.shape[axis] == 1 for tensor in call.tensors.values()]
-                runs.append((*runs.pop(), axis) if pattern == previous else (axis,))
-                previous = pattern
+                strides = [_stride(tensor, axis) for tensor in call.tensors.values()]
+                runs.append((*runs.pop(), axis) if last == [stride * size for stride in strides] else (axis,))
+                last = strides
 
         def suits_rows(run: tuple[int, ...]) -> tuple[int, int, int]:
             # Loads coalesce only along the last run. Otherwise prefer the one that gradients can accumulate over.
@@ -75,13 +80,19 @@ class Geometry:
     def varies_by_row(self, shape: Shape) -> bool:
         return any(shape[axis] != 1 for axis in self.row_axes)
 
-    def strides(self, shape: Shape) -> Strides:
-        """Of a row-major array that has the full size, or size 1, along each run."""
+    def sums_over_rows(self, result: Operand) -> bool:
+        return not result.is_activation and not self.varies_by_row(result.shape)
+
+    def strides(self, operand: Operand) -> Strides:
+        """Of one that has the full size, or size 1, along each run."""
 
         def stride(run: tuple[int, ...]) -> int:
-            return 0 if all(shape[axis] == 1 for axis in run) else math.prod(shape[run[-1] + 1 :])
+            return next((found for axis in reversed(run) if (found := _stride(operand, axis))), 0)
 
-        return Strides(tuple(map(stride, self.group_axes)), stride(self.row_axes), stride(self.width_axes))
+        window = operand.window
+        start = window.start * math.prod(operand.stored_shape[window.axis + 1 :]) if window else 0
+        column = stride(self.width_axes) or int(operand.pieces > 1)
+        return Strides(tuple(map(stride, self.group_axes)), stride(self.row_axes), column, start)
 
     def with_full_width(self, shape: Shape) -> Shape:
         return tuple(self.shape[axis] if axis in self.width_axes else size for axis, size in enumerate(shape))

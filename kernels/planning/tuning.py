@@ -15,7 +15,7 @@ import os
 import pathlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fusednorm.kernels.ops.device import Gpu
@@ -25,6 +25,7 @@ from fusednorm.kernels.planning.geometry import Geometry
 
 FORMAT = "fusednorm-tuning"
 VERSION = 1
+_BACKENDS = ("triton", "pallas")
 
 
 class Choice(NamedTuple):
@@ -46,17 +47,23 @@ def tuned_plan(backend: str, call: Call) -> Mapping[str, int] | None:
     return _in_force(call.gpu).get(key(call), _NO_CHOICE).plans.get(backend)
 
 
-def choose_plan(backend: str, call: Call, candidates: Iterator[Any]) -> Any:
-    """The tuned plan if it is one of the candidates, which are known to be right, and else the first."""
-    built_in, tuned = next(candidates), tuned_plan(backend, call)
-    if tuned is None:
-        return built_in
-    # A plan that was saved before a field was added has that field's default.
-    wanted = {field.name: field.default for field in dataclasses.fields(built_in)} | dict(tuned)
-    plan = next((plan for plan in itertools.chain([built_in], candidates) if dataclasses.asdict(plan) == wanted), None)
-    if plan is None:
+def valid_plan(backend: str, call: Call, candidates: Iterable[Any]) -> Any:
+    """The tuned plan if it is one of the candidates, which are known to be right."""
+    tuned = tuned_plan(backend, call)
+    for plan in () if tuned is None else candidates:
+        # A plan that was saved before a field was added has that field's default.
+        if dataclasses.asdict(plan) == {field.name: field.default for field in dataclasses.fields(plan)} | dict(
+            tuned or {}
+        ):
+            return plan
+    if tuned is not None:
         logger.info("%s: ignoring the tuned %s plan %s, which is not valid in this release", call, backend, tuned)
-    return plan or built_in
+    return None
+
+
+def choose_plan(backend: str, call: Call, candidates: Iterator[Any]) -> Any:
+    built_in = next(candidates)
+    return valid_plan(backend, call, itertools.chain([built_in], candidates)) or built_in
 
 
 def fingerprint(gpu: Gpu) -> str:
@@ -67,14 +74,15 @@ def fingerprint(gpu: Gpu) -> str:
 
 def key(call: Call) -> str:
     """What calls that share a plan have in common. Not the row count: a row's bits must not depend on its batch."""
-    geometry, spec, tensors = Geometry.of(call), call.spec, call.tensors
-    words = ["layer_norm" if spec.center else "rms_norm", call.kind, f"width={call.width}"]
+    geometry, tensors = Geometry.of(call), call.tensors
+    words = [call.region.name, call.kind, f"width={call.width}"]
     words.append("strided={}/{}".format(*geometry.row_class) if geometry.row_class else "contiguous")
     if any(t.is_parameter and geometry.varies_by_row(t.shape) for t in tensors.values()):
         words.append("per-row-parameters")
-    if not spec.use_fast_variance:
-        words.append("two-pass")
-    words.append(f"sums={call.sum_dtype}")
+    if call.region.plain:
+        words += ["two-pass"] * (not call.norm.use_fast_variance) + [f"sums={call.sum_dtype}"]
+    else:
+        words.append(f"formula={hashlib.sha256(repr(call.formulas).encode()).hexdigest()[:12]}")
     # A sharded call widens its parameter gradients, and must still find its plan.
     typed = [name if t.is_parameter and t.gradient_of else f"{name}={t.dtype}" for name, t in sorted(tensors.items())]
     return " ".join(words + typed)
@@ -163,13 +171,22 @@ def _read(file: pathlib.Path, gpu: Gpu) -> dict[str, Choice]:
         raise ValueError(f"it is for {document.get('gpu')}, and this GPU is {dataclasses.asdict(gpu)}")
     if not isinstance(document.get("choices"), dict):
         raise ValueError("it is damaged (it has no choices)")
-    return {name: _choice(name, entry) for name, entry in document["choices"].items()}
+    return {name: choice for name, entry in document["choices"].items() if (choice := _choice(file, name, entry))}
 
 
-def _choice(name: str, entry: Any) -> Choice:
+def _choice(file: pathlib.Path, name: str, entry: Any) -> Choice | None:
+    """One bad choice costs no other. Whether a plan's fields are valid shows when a call needs it."""
     match entry:
         case {"backend": str() | None as backend, "plans": dict() as plans} if all(
-            isinstance(plan, dict) and all(isinstance(value, int) for value in plan.values()) for plan in plans.values()
+            isinstance(plan, dict) for plan in plans.values()
         ):
-            return Choice(backend, plans)
-    raise ValueError(f"it is damaged (the choice for {name!r} is {entry!r})")
+            if not (unknown := {backend, *plans} - {None, *_BACKENDS}):
+                return Choice(backend, plans)
+            fault = f"the back ends are {' and '.join(_BACKENDS)}, not {' or '.join(sorted(map(repr, unknown)))}"
+        case _:
+            fault = f"it is damaged ({entry!r})"
+    message = (
+        f"fusednorm is ignoring the choice for {name!r} in {file}: {fault}. Correct it, or run `fusednorm-bench tune`."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    return None

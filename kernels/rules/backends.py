@@ -14,8 +14,8 @@ from jax.interpreters import mlir
 from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.offline.kernel_stats import CompiledKernel
 from fusednorm.kernels.ops import device, reference
-from fusednorm.kernels.ops.operands import Arrays
-from fusednorm.kernels.ops.spec import Call, NormSpec, Operation, logger
+from fusednorm.kernels.ops.operands import Arrays, Operand
+from fusednorm.kernels.ops.spec import Call, Operation, Spec, logger
 from fusednorm.kernels.planning import partial_sums, tuning
 from fusednorm.kernels.planning.geometry import Geometry
 
@@ -67,13 +67,9 @@ def candidate_plans(name: str, call: Call) -> list[dict[str, int]]:
     return [dataclasses.asdict(plan) for plan in dict.fromkeys(load(name).candidates(call))]
 
 
-def needs_kernel(spec: NormSpec) -> bool:
-    return spec.implementation != "xla" and (spec.implementation is not None or spec.interpret)
-
-
-def settle_for_reference(spec: NormSpec, subject: object, reason: str, warning: str = "") -> None:
+def settle_for_reference(spec: Spec, subject: object, reason: str, warning: str = "") -> None:
     """Logs that the reference runs, or raises where the user asked for a kernel."""
-    if not needs_kernel(spec):
+    if not spec.needs_kernel:
         logger.info("%s: xla, because %s", subject, reason)
         if warning:
             warn_once(f"fusednorm is running unfused on this GPU. {warning}.")
@@ -93,43 +89,52 @@ def common_refusal(call: Call) -> str | None:
     if call.width > MAX_WIDTH:
         return f"kernels take widths up to {MAX_WIDTH}, not {call.width}"
     for tensor in call.tensors.values():
-        if tensor.dtype.name not in _KERNEL_DTYPES:
+        if call.region.plain and tensor.dtype.name not in _KERNEL_DTYPES:  # `fuse` makes no region of other dtypes.
             return f"kernels take {', '.join(_KERNEL_DTYPES)}, and {tensor.name} is {tensor.dtype}"
     return None
 
 
 def at_full_width(call: Call) -> Call:
     """What a back end sees: a parameter that broadcasts within a row is spread over it, and so is its gradient."""
-    widen = Geometry.of(call).with_full_width
+    geometry = Geometry.of(call)
+
+    def widen(t: Operand) -> Operand:
+        return t._replace(shape=geometry.with_full_width(t.shape)) if t.is_wide else t
+
     return dataclasses.replace(
         call,
-        operands=tuple(t._replace(shape=widen(t.shape)) for t in call.operands),
-        results=tuple(
-            t if widen(t.shape) == t.shape else t._replace(shape=widen(t.shape), dtype=call.spec.compute_dtype)
-            for t in call.results
-        ),
+        operands=tuple(map(widen, call.operands)),
+        results=tuple(t if widen(t) == t else widen(t)._replace(dtype=call.spec.compute_dtype) for t in call.results),
     )
 
 
 def run(backend: Backend, call: Call, *operands: jax.Array) -> list[jax.Array]:
     wide = at_full_width(call)
-    arrays = {t.name: jnp.broadcast_to(a, t.shape) for t, a in zip(wide.operands, operands, strict=True)}
+    arrays = {t.name: jnp.broadcast_to(a, t.stored_shape) for t, a in zip(wide.operands, operands, strict=True)}
     values = backend.run(wide, arrays)
     return list(partial_sums.finish(values, call.results, call.gpu).values())
+
+
+def _measured_fastest(call: Call) -> str | None:
+    """Unless the plan that won is no longer valid."""
+    name = tuning.tuned_backend(call)
+    if name is None or tuning.tuned_plan(name, call) is None or load(name).refusal(call):
+        return name
+    return name if tuning.valid_plan(name, call, load(name).candidates(call)) else None
 
 
 def _candidates(call: Call) -> Iterator[str]:
     if call.spec.implementation is not None:
         yield call.spec.implementation
         return
-    first = call.spec.preferred or tuning.tuned_backend(call)
+    first = call.spec.preferred or _measured_fastest(call)
     yield from sorted(BACKENDS, key=lambda name: name != first)
 
 
 def _too_small(backend: Backend, call: Call) -> str | None:
     """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
     spec = call.spec
-    if spec.differentiated or spec.preferred or needs_kernel(spec) or call.tensors["x"].nbytes >= SMALL_BYTES:
+    if spec.differentiated or spec.preferred or spec.needs_kernel or call.largest.nbytes >= SMALL_BYTES:
         return None
     return None if backend.joins_cuda_graphs() else _TOO_SMALL
 
@@ -163,7 +168,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
                     lowered = lowering_rules.lower_untyped(functools.partial(run, backend, call), ctx, values)
             except Exception as error:
                 fault = f"its kernel failed to compile ({type(error).__name__}: {error})"
-                if needs_kernel(call.spec):
+                if call.spec.needs_kernel:
                     raise UnsupportedError(f"{name} can't run {call}: {fault}. Try another implementation.") from error
                 # Without the details, which differ by call, so that the warning comes once.
                 faults.append(f"{name}: its kernel failed to compile; force this implementation to see the error")

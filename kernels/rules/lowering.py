@@ -1,5 +1,7 @@
 """Lowers a primitive: to the reference, to one device's kernel, or to a call that the partitioner splits."""
 
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,29 +9,48 @@ import jax
 from jax.interpreters import mlir
 
 from fusednorm.kernels import compat
-from fusednorm.kernels.compat import lowering_rules
+from fusednorm.kernels.compat import lowering_rules, staging
 from fusednorm.kernels.ops import device
+from fusednorm.kernels.ops.operands import Operand, stored
 from fusednorm.kernels.ops.spec import Call, Operation, logger
 from fusednorm.kernels.rules import backends
 
 
 def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: bool) -> Sequence[Any]:
-    client = ctx.module_context.backend
-    gpu = device.INTERPRETED if op.spec.interpret else device.target_gpu(client) if on_cuda else None
-    call = op.call(ctx.avals_in, gpu or device.INTERPRETED)
+    call = op.call(ctx.avals_in, device.INTERPRETED)
     if reason := _nothing_to_fuse(call):
         logger.info("%s: xla, because %s", call, reason)
-    elif reason := _no_kernel_here(ctx, call, gpu, on_cuda):
-        backends.settle_for_reference(op.spec, call, reason)
-    elif fault := compat.missing():
-        backends.settle_for_reference(op.spec, call, fault, warning=fault)
-    elif lowering_rules.device_teams(ctx).shape[1] == 1:
-        return backends.lower(ctx, values, op, call)
-    else:
-        from fusednorm.kernels.rules import partitioning  # Late, as it needs JAX's private modules.
-
-        return partitioning.lower(ctx, values, op, call)
+        return backends.lower_reference(ctx, values, op)
+    try:
+        client = ctx.module_context.backend if on_cuda else None
+        gpu = device.INTERPRETED if op.spec.interpret else device.target_gpu(client) if on_cuda else None
+        if reason := _no_kernel_here(ctx, call, gpu, on_cuda):
+            backends.settle_for_reference(op.spec, call, reason)
+        elif fault := compat.missing():
+            backends.settle_for_reference(op.spec, call, fault, warning=fault)
+        else:
+            return _lower_for_kernels(ctx, values, op, dataclasses.replace(call, gpu=gpu or call.gpu))
+    except AttributeError as error:
+        backends.settle_for_reference(op.spec, call, compat.lacking(error), warning=compat.lacking(error))
     return backends.lower_reference(ctx, values, op)
+
+
+def _lower_for_kernels(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
+    if lowering_rules.device_teams(ctx).shape[1] == 1:
+        return backends.lower(ctx, values, op, call)
+    if any(operand.window for operand in op.operands):
+        return lowering_rules.lower_untyped(functools.partial(_sliced_first, op), ctx, values)
+    from fusednorm.kernels.rules import partitioning  # Late, as it needs JAX's private modules.
+
+    return partitioning.lower(ctx, values, op, call)
+
+
+def _sliced_first(op: Operation, *arrays: jax.Array) -> list[jax.Array]:
+    """XLA can split a slice over devices, and would not know where a window's shards lie."""
+    whole = dataclasses.replace(op, operands=tuple(operand._replace(window=None) for operand in op.operands))
+    sliced = list(map(Operand.sliced, op.operands, arrays))
+    results = stored(whole.call(sliced, device.INTERPRETED).results)
+    return staging.stage(lambda ctx, values: lower(ctx, *values, op=whole, on_cuda=True), sliced, results)
 
 
 def _nothing_to_fuse(call: Call) -> str | None:
@@ -44,9 +65,10 @@ def _nothing_to_fuse(call: Call) -> str | None:
 
 
 def _no_kernel_here(ctx: mlir.LoweringRuleContext, call: Call, gpu: device.Gpu | None, on_cuda: bool) -> str | None:
-    if call.spec.preferred == "xla" and not backends.needs_kernel(call.spec):
+    if call.spec.preferred == "xla" and not call.spec.needs_kernel:
         return "FUSEDNORM_IMPLEMENTATION prefers it"
-    if lowering_rules.is_export(ctx) or any(jax.export.is_symbolic_dim(size) for size in call.shape):
+    is_exported = (on_cuda or call.spec.needs_kernel) and lowering_rules.is_export(ctx)
+    if is_exported or any(jax.export.is_symbolic_dim(size) for size in call.shape):
         return "an exported program can't hold kernels"
     if gpu is None and on_cuda:
         return "there is no GPU to compile for; lower under jax.default_device(gpu)"

@@ -14,7 +14,7 @@ from jax.interpreters import mlir
 from fusednorm.kernels.compat import lowering_rules, staging
 from fusednorm.kernels.compat.partitioner import SHARDS, CallbackSlots, emit_partitioned
 from fusednorm.kernels.ops import reference
-from fusednorm.kernels.ops.operands import Operand
+from fusednorm.kernels.ops.operands import Operand, stored
 from fusednorm.kernels.ops.spec import Call, Operation
 from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.rules import backends
@@ -28,12 +28,22 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
     return emit_partitioned(ctx, values, split.partition, _sharding_rule(call), key)
 
 
+def _has_pieces(call: Call) -> bool:
+    return any(tensor.pieces > 1 for tensor in call.tensors.values())
+
+
 def _sharding_rule(call: Call) -> str:
-    """Parameters get factors of their own along the row, or a sharded scale would split x's features."""
+    """Parameters get factors of their own along the row, or a sharded scale would split x's features.
+
+    So do all the arrays of a row in pieces, which stays on one device.
+    """
+    has_pieces = _has_pieces(call)
 
     def factors(tensor: Operand) -> str:
         return " ".join(
-            f"{tensor.name}{axis}" if size == 1 or (tensor.is_parameter and axis in call.spec.axes) else f"axis{axis}"
+            f"{tensor.name}{axis}"
+            if size == 1 or ((tensor.is_parameter or has_pieces) and axis in call.spec.axes)
+            else f"axis{axis}"
             for axis, size in enumerate(tensor.shape)
         )
 
@@ -60,6 +70,8 @@ class _Split:
         full = [tiling for tensor, tiling in zip(tensors, even, strict=True) if tensor.shape == shape] or even
         # Follow the array whose rows are split most: slicing the others is free, and gathering it is not.
         tiling = max(full, key=lambda tiling: math.prod(tiling.whole_along(self.op.spec.axes).tiles))
+        if _has_pieces(self.call):
+            tiling = tiling.whole_along(self.op.spec.axes)
         if len(self.teams) > 1:
             tiling = self._summable_by_teams(tiling)
 
@@ -73,13 +85,15 @@ class _Split:
         """In a partly manual `shard_map`, XLA renumbers each team's devices, so a sum can only span a whole team."""
         tiling = tiling.whole_along(self.op.spec.axes)
         for result in self.op.results:
-            if tiling.shards_along(result.broadcast) < math.prod(tiling.tiles):
-                tiling = tiling.whole_along(result.broadcast)
+            if tiling.shards_along(result.summed_axes(self.op.spec.axes)) < math.prod(tiling.tiles):
+                tiling = tiling.whole_along(result.summed_axes(self.op.spec.axes))
         return tiling
 
     def _run_shard(self, tiling: Tiling, operands: Sequence[jax.Array]) -> list[jax.Array]:
         spec = self.op.spec
-        partial = [result for result in self.op.results if tiling.shards_along(result.broadcast) > 1]
+        partial = [
+            result for result in self.op.results if tiling.shards_along(result.summed_axes(self.op.spec.axes)) > 1
+        ]
         # A gradient stays wide until its last sum.
         results = tuple(r._replace(dtype=spec.compute_dtype) if r in partial else r for r in self.op.results)
         op = dataclasses.replace(self.op, results=results)
@@ -94,7 +108,7 @@ class _Split:
             backends.settle_for_reference(spec, self.call, "the normalized axis is split over devices")
             values = reference.evaluate(op, *operands, row=reference.Row(None, SHARDS, tiling.groups(spec.axes)))
         else:
-            values = staging.stage(lower_shard, operands, call.results)
+            values = staging.stage(lower_shard, operands, stored(call.results))
         pairs = zip(values, self.op.results, strict=True)
         return [self._sum_shards(tiling, value, result) if result in partial else value for value, result in pairs]
 
@@ -102,5 +116,5 @@ class _Split:
         if len(self.teams) > 1:
             value = lax.psum(value, SHARDS, axis_index_groups=self.teams) / tiling.copies
         else:
-            value = lax.psum(value, SHARDS, axis_index_groups=tiling.groups(result.broadcast))
+            value = lax.psum(value, SHARDS, axis_index_groups=tiling.groups(result.summed_axes(self.op.spec.axes)))
         return value.astype(result.dtype)

@@ -1,4 +1,4 @@
-"""The three primitives, and their rules for autodiff and `vmap`.
+"""The three primitives that run any region, and their rules for autodiff and `vmap`.
 
 The JVP of `forward` binds `tangent`, whose transpose is `backward`, and the reverse. So `grad` runs the fused backward
 and `jvp` still works, which `custom_vjp` can't offer. Higher orders differentiate the reference.
@@ -6,47 +6,57 @@ and `jvp` still works, which `custom_vjp` can't offer. Higher orders differentia
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
-from fusednorm.kernels.ops import array_types, reference
-from fusednorm.kernels.ops.operands import Arrays, Operand, full_shape, unit_axes
-from fusednorm.kernels.ops.spec import Kind, NormSpec, Operation
+from fusednorm.kernels.ops import array_types, reference, saving
+from fusednorm.kernels.ops.device import INTERPRETED
+from fusednorm.kernels.ops.operands import Arrays, Operand, unit_axes
+from fusednorm.kernels.ops.spec import Kind, Operation
+from fusednorm.kernels.ops.values import ZERO
 from fusednorm.kernels.rules import lowering
 
 _KINDS: tuple[Kind, ...] = ("forward", "tangent", "backward")
 PRIMITIVES = {kind: Primitive(f"fusednorm_{kind}") for kind in _KINDS}
 
 
-def operation(kind: Kind, spec: NormSpec, arrays: Arrays, results: Iterable[Operand]) -> Operation:
-    return Operation(kind, spec, tuple(Operand.of_norm(name, a.dtype) for name, a in arrays.items()), tuple(results))
+def bind(op: Operation, arrays: Arrays) -> Arrays:
+    """`arrays` may hold more than the operands."""
+    values = PRIMITIVES[op.kind].bind(*array_types.vary_together([arrays[t.name] for t in op.operands]), op=op)
+    return _by_name(op.results, values)
 
 
-def bind(kind: Kind, spec: NormSpec, arrays: Arrays, results: Sequence[Operand]) -> Arrays:
-    op = operation(kind, spec, arrays, results)
-    values = PRIMITIVES[kind].bind(*array_types.vary_together(list(arrays.values())), op=op)
-    return {result.name: value for result, value in zip(results, values, strict=True)}
+def _by_name(operands: Sequence[Operand], values: Sequence[Any]) -> dict[str, Any]:
+    return {operand.name: value for operand, value in zip(operands, values, strict=True)}
 
 
 def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core.ShapedArray]:
-    return [array_types.result_type(avals, result) for result in op.results]
+    return [array_types.result_type(avals, result) for result in op.call(avals, INTERPRETED).results]
+
+
+def differentiate(op: Operation, arrays: Arrays, tangents: Arrays, outputs: Sequence[Operand]) -> tuple[Arrays, Arrays]:
+    """A forward's results, and the tangents of `outputs` from those of the operands that move."""
+    op = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True))
+    results = bind(op, arrays)
+    moving = tuple(operand for operand in op.operands if operand.name in tangents)
+    known = arrays | {op.region.as_saved(result).name: results[result.name] for result in op.results}
+    known |= {operand.gradient().name: operand.sliced(tangents[operand.name]) for operand in moving}
+    return results, _by_name(outputs, list(bind(saving.tangent_of(op, moving, tuple(outputs)), known).values()))
 
 
 def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
-    arrays = op.named(primals)
-    spec = dataclasses.replace(op.spec, differentiated=True)
-    outputs = bind("forward", spec, arrays, op.results)
-    kept = {"x": outputs.get("total", arrays["x"])}
-    if "scale" in arrays:
-        kept["scale"] = arrays["scale"]
-    moving = {f"d{name}": t for name, t in op.named(tangents).items() if type(t) is not ad.Zero}
-    moved = bind("tangent", spec, kept | moving, [Operand.of_norm(f"d{r.name}", r.dtype) for r in op.results])
-    return list(outputs.values()), [array_types.fit(moved[f"d{name}"], jax.typeof(y)) for name, y in outputs.items()]
+    moving = {name: t for name, t in _by_name(op.operands, tangents).items() if type(t) is not ad.Zero}
+    outputs = [result for result in op.results if result.dtype != jnp.bool_]
+    results, moved = differentiate(op, _by_name(op.operands, primals), moving, outputs)
+    types = {name: jax.typeof(result).to_tangent_aval() for name, result in results.items()}
+    return list(results.values()), [
+        array_types.fit(moved[n], t) if n in moved else ad.Zero(t) for n, t in types.items()
+    ]
 
 
 def _reference_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
@@ -59,54 +69,86 @@ def _reference_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op:
     return PRIMITIVES[op.kind].bind(*primals, op=op), moved
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, op: Operation) -> list[jax.Array | None]:
+def _distinct_gradients(op: Operation, arrays: Arrays) -> Arrays:
+    """Stores no activation's gradient that is zero, or that equals a cotangent or another gradient."""
+    full = op.call([arrays[operand.name] for operand in op.operands], INTERPRETED).shape
+    seen = {(t.loads, t.dtype, t.interleaved, unit_axes(full)): t.name for t in op.operands if t.is_activation}
+    source = {}
+    for result in op.results:
+        formula = op.formulas[result.name]
+        if not result.is_activation:
+            source[result.name] = result.name
+        elif set(formula) != {ZERO}:
+            source[result.name] = seen.setdefault(
+                (formula, result.dtype, result.interleaved, result.broadcast), result.name
+            )
+    if stored := tuple(result for result in op.results if source.get(result.name) == result.name):
+        arrays = arrays | bind(saving.without_unused(dataclasses.replace(op, results=stored)), arrays)
+    return {name: arrays[original] for name, original in source.items()}
+
+
+def _transpose(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[jax.Array | None]:
     """Each of `tangent` and `backward` takes the other's results, under the same names."""
-    named = op.named(operands)
-    wanted = {name: a.aval.to_ct_aval() for name, a in named.items() if ad.is_undefined_primal(a)}
-    arrays = {operand.name: named[operand.name] for operand in op.operands if not operand.gradient_of}
-    given = {r.name: ct for r, ct in zip(op.results, cotangents, strict=True) if type(ct) is not ad.Zero}
+    arrays = _by_name(op.operands, values)
+    wanted = {t: arrays[t.name].aval.to_ct_aval() for t in op.operands if ad.is_undefined_primal(arrays[t.name])}
+    given = {name: ct for name, ct in _by_name(op.results, cotangents).items() if type(ct) is not ad.Zero}
     if not given:
-        return [None] * len(operands)
-
-    if op.kind == "backward":
-        # The whole shape is the operands', which the cotangents alone may not span.
-        full = full_shape(wanted.get(name, a).shape for name, a in named.items())
-        arrays["x"] = jnp.broadcast_to(arrays["x"], full)
-        values = bind(
-            "tangent", op.spec, arrays | given, [Operand.of_norm(name, a.dtype) for name, a in wanted.items()]
-        )
-    else:
+        return [None] * len(values)
+    if op.kind == "tangent" and op.region.plain:
         given = {"dy": ad.instantiate_zeros(cotangents[0])} | given
-        results = {name: Operand.of_norm(name, aval.dtype, unit_axes(aval.shape)) for name, aval in wanted.items()}
-        if (
-            "dx" in results
-            and "dresidual" in results
-            and results["dx"]._replace(name="dresidual", gradient_of="residual") == results["dresidual"]
-        ):
-            del results["dresidual"]  # One store serves both.
-        values = bind("backward", op.spec, arrays | given, list(results.values()))
-        if "dresidual" in wanted and "dresidual" not in results:
-            values["dresidual"] = values["dx"]
-    return [array_types.fit(values[name], wanted[name]) if name in wanted else None for name in named]
+    operands = [t for t in op.operands if not t.gradient_of]
+    operands += [result._replace(broadcast=()) for result in op.results if result.name in given]
+
+    if op.kind == "tangent":
+        results = [t._replace(broadcast=unit_axes(aval.shape)) for t, aval in wanted.items()]
+        backward = Operation("backward", op.spec, op.region, tuple(operands), tuple(results))
+        found = _distinct_gradients(backward, arrays | given)
+    else:
+        results = [t if t.is_wide else t._replace(broadcast=op.spec.axes) for t in wanted]
+        tangent = Operation("tangent", op.spec, op.region, tuple(operands), tuple(results))
+        # The whole shape is the old operands', which the new ones may not span.
+        full = op.call([wanted.get(t, arrays[t.name]) for t in op.operands], INTERPRETED).shape
+        found = bind(tangent, arrays | given)
+        found = {t.name: jnp.broadcast_to(found[t.name], t.within(full).stored_shape) for t in results}
+    return [array_types.fit(found[t.name], wanted[t]) if t in wanted and t.name in found else None for t in op.operands]
 
 
-def _batch(operands: Sequence[jax.Array], dims: Sequence[int | None], *, op: Operation) -> tuple[list, list[int]]:
+def _batch(values: Sequence[jax.Array], dims: Sequence[int | None], *, op: Operation) -> tuple[list, list[int]]:
     """The new axis stays where the largest mapped operand has it, and operands without it broadcast."""
-    mapped = [(operand, dim) for operand, dim in zip(operands, dims, strict=True) if dim is not None]
+    mapped = [(value, dim) for value, dim in zip(values, dims, strict=True) if dim is not None]
     _, position = min(mapped, key=lambda pair: len(unit_axes(pair[0].shape)))
-    if op.spec.axes[0] < position <= op.spec.axes[-1]:
-        position = op.spec.axes[0]  # Kernels need the normalized axes adjacent.
+    # Kernels need the normalized axes adjacent, and pieces on the last axis.
+    has_pieces = any(t.pieces > 1 or t.window for t in op.operands + op.results)
+    if op.spec.axes[0] < position <= op.spec.axes[-1] + has_pieces:
+        position = op.spec.axes[0]
 
     def shifted(axes: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(axis + (axis >= position) for axis in axes)
 
-    arrays = {
-        name: jnp.expand_dims(operand, position) if dim is None else jnp.moveaxis(operand, dim, position)
-        for name, operand, dim in zip(op.named(dims), operands, dims, strict=True)
-    }
+    arrays = [
+        jnp.expand_dims(value, position) if dim is None else jnp.moveaxis(value, dim, position)
+        for value, dim in zip(values, dims, strict=True)
+    ]
+    operands = [t._replace(window=t.window and t.window._replace(axis=shifted(t.window[:1])[0])) for t in op.operands]
+    results = [result._replace(broadcast=shifted(result.broadcast)) for result in op.results]
     spec = dataclasses.replace(op.spec, axes=shifted(op.spec.axes))
-    results = bind(op.kind, spec, arrays, [r._replace(broadcast=shifted(r.broadcast)) for r in op.results])
-    return list(results.values()), [position] * len(results)
+    found = bind(Operation(op.kind, spec, op.region, tuple(operands), tuple(results)), _by_name(operands, arrays))
+    return list(found.values()), [position] * len(found)
+
+
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+    """As when `remat` needs only some of a region's outputs again. Pallas writes all of a plain norm's."""
+    equation = rest[-1]  # JAX 0.12 passes one more argument before it.
+    op = equation.params["op"]
+    if not any(used):
+        return [False] * len(op.operands), None
+    if not op.region.plain:
+        kept = [
+            pair for pair, is_used in zip(zip(op.results, equation.outvars, strict=True), used, strict=True) if is_used
+        ]
+        results, outvars = zip(*kept, strict=True)
+        equation = equation.replace(outvars=list(outvars), params={"op": dataclasses.replace(op, results=results)})
+    return [True] * len(op.operands), equation
 
 
 for _kind, _primitive in PRIMITIVES.items():
@@ -118,6 +160,7 @@ for _kind, _primitive in PRIMITIVES.items():
     mlir.register_lowering(_primitive, functools.partial(lowering.lower, on_cuda=True), platform="cuda")
     if _kind == "forward":
         ad.primitive_jvps[_primitive] = _forward_jvp
+        partial_eval.dce_rules[_primitive] = _drop_unused
     else:
         ad.primitive_jvps[_primitive] = _reference_jvp
         ad.primitive_transposes[_primitive] = _transpose

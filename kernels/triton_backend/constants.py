@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import triton.language as tl
 
+from fusednorm.kernels.triton_backend.codegen.source import triton_name
+
 
 def triton_dtype(dtype: Any) -> Any:
-    return getattr(tl, np.dtype(dtype).name)
+    return getattr(tl, triton_name(np.dtype(dtype)))
 
 
 class Constants:
@@ -20,11 +22,9 @@ class Constants:
 
     def __init__(self, values: Mapping[str, Any], wrap: Callable[[Any], Any] = tl.constexpr) -> None:
         def convert(value: Any) -> Any:
-            if hasattr(value, "_asdict"):
-                return wrap(Constants(value._asdict(), wrap))
-            if isinstance(value, tuple):
-                return tuple(map(convert, value))
-            return None if value is None else wrap(value)
+            if isinstance(value, dict) or hasattr(value, "_asdict"):
+                return wrap(Constants(value if isinstance(value, dict) else value._asdict(), wrap))
+            return tuple(map(convert, value)) if isinstance(value, tuple) else wrap(value)
 
         self._key = repr(sorted(values.items()))
         for name, value in values.items():

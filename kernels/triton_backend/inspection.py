@@ -19,13 +19,11 @@ def compiled_kernel(launch: Launch, call: Call) -> CompiledKernel:
     compiled = toolchain.compile_alone(launch, call.gpu)
     sass, registers, stack_bytes = toolchain.disassemble(compiled)
     plan, geometry = launch.plan, Geometry.of(call)
-    streamed = [
-        t for t in launch.inputs if t and t.name != "statistics" and (t.name == "x" or geometry.varies_by_row(t.shape))
-    ]
+    streamed = [t for t in launch.inputs if t.is_activation or geometry.varies_by_row(t.shape)]
     elements, lanes_used = plan.tile_rows * plan.segment, plan.lanes_used(call.width)
-    tile_bytes = round(elements * lanes_used) * sum(tensor.dtype.itemsize for tensor in streamed)
+    tile_bytes = round(elements * lanes_used) * sum(tensor.column_bytes for tensor in streamed)
     return CompiledKernel(
-        name=launch.kernel.__name__,
+        name=launch.name,
         sass=sass,
         registers=registers,
         spilled_bytes=stack_bytes,
@@ -33,6 +31,6 @@ def compiled_kernel(launch: Launch, call: Call) -> CompiledKernel:
         threads=32 * plan.warps,
         programs=launch.programs,
         bytes_in_flight=tile_bytes * _tiles_in_flight(compiled.asm["ttgir"]),
-        tile_elements=elements,
+        tile_elements=elements * call.largest.pieces,
         lanes_used=lanes_used,
     )

@@ -6,6 +6,7 @@ some releases lets a NaN through `minimum`. This module mends those for the leng
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -14,16 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
 from fusednorm.kernels.triton_backend.launches import Launch
 from fusednorm.kernels.triton_backend.memory import KernelFault, Memory
-from fusednorm.kernels.triton_backend.toolchain import LANGUAGE_LOCK
+from fusednorm.kernels.triton_backend.toolchain import LANGUAGE_LOCK, kernel_of
 
 _MOST_PROGRAMS = 2**31 - 1
 _MOST_THREADS = 1024
 _CHAIN = 8  # A thread adds the neighbours that it loaded one after another. From there on the GPU sums as a tree.
+_NARROW_FLOATS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e5": jnp.float8_e5m2}
+_LIBDEVICE = {name: getattr(np, name) for name in ("tanh", "log1p", "expm1", "pow", "rint")}
+_LIBDEVICE["erfc"] = np.vectorize(math.erfc, otypes=[float])
 _Handle = interpreter.TensorHandle
 _shipped_numpy_dtype = interpreter._get_np_dtype
 
@@ -36,11 +41,19 @@ def _numpy_dtype(dtype: Any) -> np.dtype:
 def _numpy_dtype_named(name: str) -> np.dtype:
     if name.startswith("pointer"):
         return np.dtype(np.uint64)
-    return jnp.dtype(jnp.bfloat16) if name == "bf16" else _shipped_numpy_dtype(tl.dtype(name))
+    return jnp.dtype(_NARROW_FLOATS[name]) if name in _NARROW_FLOATS else _shipped_numpy_dtype(tl.dtype(name))
 
 
 def _cast(source: Any, to: Any, *_: Any) -> Any:
-    return _Handle(source.data.astype(_numpy_dtype(to.scalar)), to.scalar)
+    data, dtype = source.data, _numpy_dtype(to.scalar)
+    if to.scalar.is_fp8():  # The hardware saturates.
+        data = np.clip(data, float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max))
+    return _Handle(data.astype(dtype), to.scalar)
+
+
+def _in_numpy(function: Callable[..., np.ndarray], *tensors: Any) -> Any:
+    data = function(*(tensor.handle.data for tensor in tensors))
+    return _tensor(data.astype(tensors[0].handle.data.dtype), tensors[0].dtype)
 
 
 def _tensor(data: np.ndarray, dtype: Any) -> Any:
@@ -66,7 +79,7 @@ def _reduce(tensors: Any, axis: int, combine: Callable[..., Any], keep_dims: boo
     return tuple(_tensor(np.asarray(result), t.dtype) for result, t in zip(results, tensors, strict=True))
 
 
-@functools.cache
+@functools.lru_cache(maxsize=512)
 def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
     return interpreter.InterpretedFunction(function).rewrite()
 
@@ -98,6 +111,7 @@ def _interpreting(kernel: Any, memory: Memory) -> Iterator[None]:
             (builder, "options", interpreter.InterpreterOptions(sanitize_overflow=False)),
             (tl, "reduce", _reduce),
             (tl, "range", _range),
+            *((libdevice, name, functools.partial(_in_numpy, function)) for name, function in _LIBDEVICE.items()),
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),
             (triton.JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         ):
@@ -116,24 +130,24 @@ def run_programs(launch: Launch, memory: Memory, programs: Iterable[int]) -> Non
     check_limits(launch)
     constants = Constants(launch.constants, wrap=lambda value: value)
     builder = interpreter.interpreter_builder
-    with _interpreting(launch.kernel, memory):
+    kernel = kernel_of(launch.source, launch.name)
+    with _interpreting(kernel, memory):
         arguments = [_tensor(np.array(size, np.int64), tl.int64) for size in launch.sizes]
         for tensor in launch.inputs + launch.outputs:
-            pointer = tensor and tl.pointer_type(triton_dtype(tensor.dtype))
-            arguments.append(tensor and _tensor(np.array(memory.address(tensor.name), np.uint64), pointer))
+            pointer = tl.pointer_type(triton_dtype(tensor.dtype))
+            arguments.append(_tensor(np.array(memory.address(tensor.name), np.uint64), pointer))
         builder.set_grid_dim(launch.programs, 1, 1)
         for program in programs:
             builder.set_grid_idx(program, 0, 0)
-            launch.kernel(*arguments, constants)
+            kernel(*arguments, constants)
 
 
 def allocate(launch: Launch) -> dict[str, np.ndarray]:
-    return {tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in launch.outputs if tensor}
+    return {tensor.name: np.zeros(tensor.stored_shape, tensor.dtype) for tensor in launch.outputs}
 
 
 def run(launch: Launch, *arrays: np.ndarray) -> list[np.ndarray]:
-    """From the inputs that are present to the outputs that are."""
-    inputs: Mapping[str, np.ndarray] = dict(zip((t.name for t in launch.inputs if t), arrays, strict=True))
+    inputs: Mapping[str, np.ndarray] = dict(zip((t.name for t in launch.inputs), arrays, strict=True))
     outputs = allocate(launch)
     memory = Memory(inputs, outputs)
     run_programs(launch, memory, range(launch.programs))

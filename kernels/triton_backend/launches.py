@@ -7,19 +7,26 @@ from typing import Any, NamedTuple
 
 from fusednorm.kernels.ops.operands import Operand, Shape
 from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.planning.geometry import Geometry, Strides
-from fusednorm.kernels.triton_backend import backward_kernel, forward_kernel
+from fusednorm.kernels.ops.values import loaded_names
+from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.triton_backend import plans
+from fusednorm.kernels.triton_backend.codegen import rounds, source
+from fusednorm.kernels.triton_backend.codegen.rounds import Formula, Round
 from fusednorm.kernels.triton_backend.plans import Plan
 
 _INT32_LIMIT = 2**31
-_ONE, _ROWS, _ROW_PROGRAMS = range(3)  # As `tiles.run_time_sizes` returns them.
+_ROWS, _ROW_PROGRAMS = range(2)  # The first of the sizes that arrive at run time. Long groups follow.
+_LONGEST_CONSTANT_GROUP = 256  # Heads and batches are seldom longer, and dividing by a constant is cheaper.
+_WIDEST_UNMASKED = 128
+_ONCE, _EARLY, _LATE = range(3)  # As in the skeleton.
+Constants = dict[str, Any]
 
 
 class Scaled(NamedTuple):
-    """A constant times a size that is known only at run time."""
+    """A constant times sizes that are known only at run time."""
 
     factor: int
-    by: int = _ONE
+    by: tuple[int, ...] = ()
 
 
 class GridAxis(NamedTuple):
@@ -30,138 +37,197 @@ class GridAxis(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    kernel: Any
+    name: str
+    source: str
     programs: int
     plan: Plan
-    sizes: tuple[int, int]  # The kernel's first arguments.
-    inputs: tuple[Operand | None, ...]  # In the kernel's order, with None for an argument that it won't touch.
-    outputs: tuple[Operand | None, ...]
-    constants: dict[str, Any]
+    sizes: tuple[int, ...]  # The kernel's first arguments.
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    constants: Constants
+    # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
+    fuses_multiply_add: bool = True
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
     """In order. A gradient that is larger than its result holds partial sums, for the caller to add up."""
-    geometry, tensors = Geometry.of(call), dict(call.tensors)
-    tiles = math.ceil(geometry.rows / plan.tile_rows)
+    geometry, formula = Geometry.of(call), plans.formula_of(call)
+    tiles, segments = math.ceil(geometry.rows / plan.tile_rows), math.ceil(geometry.width / plan.segment)
     if call.kind == "forward":
-        # A load after the sums waits a second time. That shows on streamed parameters, and with no programs to hide it.
-        streamed = any(geometry.varies_by_row(t.shape) for t in call.operands if t.is_parameter)
-        lonely = tiles * math.prod(geometry.groups) <= call.gpu.sm_count and plan.has_spare_registers
-        constants = {"parameters_first": streamed or lonely}
-        return [_launch(forward_kernel.fusednorm_forward, call, plan, tensors, ("y", "total"), (tiles, 1), constants)]
+        return [_Launcher(call, plan, formula, "forward").launch(call.operands, call.results, tiles)]
 
-    launches = []
-    segments = math.ceil(geometry.width / plan.segment)
-    if segments > 1:
-        shape = _with_size(call.shape, geometry.width_axes, backward_kernel.STATISTICS.value)
-        tensors["statistics"] = Operand("statistics", call.spec.compute_dtype, shape, "parameter")
-        kernel = backward_kernel.fusednorm_statistics
-        launches.append(_launch(kernel, call, plan, tensors, ("statistics",), (tiles, 1), {}))
+    launches, inputs = [], call.operands
+    if segments > 1 and formula.rounds:
+        found = rounds.needed_later(formula)
+        scalar = Operand("", call.spec.compute_dtype, role="scalar", broadcast=call.spec.axes).within(call.shape)
+        stored = tuple(scalar._replace(name=f"{value.attribute[0]}{i}") for i, value in enumerate(found))
+        first, formula = rounds.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
+        launches.append(_Launcher(call, plan, first, "statistics").launch(inputs, stored, tiles))
+        inputs += stored
 
     resident = call.persistent_sms * plan.programs_per_sm
     row_programs = max(1, min(tiles, resident // (segments * math.prod(geometry.groups))))
-    constants = {"sums_dscale": False, "sums_dbias": False}
-    constants["scale_by_row"] = "scale" in tensors and geometry.varies_by_row(tensors["scale"].shape)
-    for result in call.results:
-        summed = constants[f"sums_{result.name}"] = result.is_parameter and not geometry.varies_by_row(result.shape)
-        written = _with_size(call.shape, geometry.row_axes, row_programs) if summed else call.shape
-        if written != result.shape:
-            tensors[result.name] = result._replace(shape=written, dtype=call.spec.compute_dtype)
-    outputs, grid = ("dx", "dresidual", "dscale", "dbias"), (row_programs, segments)
-    return [*launches, _launch(backward_kernel.fusednorm_backward, call, plan, tensors, outputs, grid, constants)]
+
+    def written(result: Operand) -> Operand:
+        shape = result._replace(broadcast=() if result.is_wide else call.spec.axes).within(call.shape).shape
+        shape = _with_size(shape, geometry.row_axes, row_programs) if geometry.sums_over_rows(result) else shape
+        return result if shape == result.shape else result._replace(shape=shape, dtype=call.spec.compute_dtype)
+
+    outputs = tuple(map(written, call.results))
+    return [*launches, _Launcher(call, plan, formula, "backward").launch(inputs, outputs, row_programs, segments)]
 
 
 def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
     return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
 
 
-def _strides(geometry: Geometry, tensor: Operand) -> Any:
-    """`Strides` of `Scaled`: those of axes outside the rows grow with the number of rows or of partial sums."""
-    strides = geometry.strides(tensor.shape)
-    if not geometry.row_axes and not tensor.is_parameter:
-        # Triton lays a tile out by its alignment, and that sets the order of the sums. So a lone row claims a batch's.
-        strides = strides._replace(row=geometry.width)
-    rows = math.prod(tensor.shape[axis] for axis in geometry.row_axes)
-
-    def scaled(stride: int, run: tuple[int, ...]) -> Scaled:
-        if rows == 1 or not stride or run >= geometry.row_axes:
-            return Scaled(stride)
-        return Scaled(stride // rows, _ROWS if rows == geometry.rows else _ROW_PROGRAMS)
-
-    groups: Any = tuple(map(scaled, strides.groups, geometry.group_axes))
-    return Strides(groups, Scaled(strides.row), scaled(strides.column, geometry.width_axes))  # type: ignore[arg-type]
+def bare(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    """Only what a kernel's source depends on."""
+    return tuple(Operand(t.name, t.dtype, role=t.role, pieces=t.pieces) for t in operands)
 
 
-def _grid(geometry: Geometry, row_programs: int, column_programs: int) -> tuple[int, dict[str, Any]]:
-    """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
-    sizes = dict(zip(geometry.group_axes, map(Scaled, geometry.groups), strict=True))
-    sizes |= {geometry.row_axes: Scaled(1, _ROW_PROGRAMS), geometry.width_axes: Scaled(column_programs)}
-    outermost = min(run for run, size in sizes.items() if size != Scaled(1))
-    axes, period = {}, Scaled(1)
-    for run in sorted(sizes, reverse=True):
-        axes[run] = GridAxis(sizes[run], period, run == outermost)
-        period = Scaled(period.factor * sizes[run].factor, period.by or sizes[run].by)
-    return period.factor * row_programs, {
-        "groups": tuple(axes[run] for run in geometry.group_axes),
-        "row_programs": axes[geometry.row_axes],
-        "column_programs": axes[geometry.width_axes],
-    }
+def round_constants(each: Round, call: Call) -> Constants:
+    how, has_covariance = each.statistics, bool(each.v)
+    center = bool(how and how.center)
+    wanted = [center, bool(how), has_covariance, has_covariance and center]  # The sums of d, d^2, v * d and v.
+    return dict(
+        pieces=len(each.x),
+        count=len(each.x) * call.width,
+        center=center,
+        use_fast_variance=not how or how.use_fast_variance,
+        sum_dtype=how.native if how and how.native is not None else call.spec.compute_dtype,
+        has_covariance=has_covariance,
+        places=tuple(sum(wanted[:k]) if wanted[k] else -1 for k in range(4)),
+        sums=len(each.sums),
+        maxima=len(each.maxima),
+        needs_mask=tuple(term in each.maxima or not rounds.is_zero_in_padding(term) for term in each.terms),
+    )
 
 
-def _row_unit(geometry: Geometry) -> int:
-    """Where accesses run across rows, the rows' number sets their width. Few cases, as each is a kernel of its own."""
-    return 1 if geometry.rows_are_contiguous else next(unit for unit in (8, 4, 1) if geometry.rows % unit == 0)
+class _Launcher:
+    def __init__(self, call: Call, plan: Plan, formula: Formula, job: str) -> None:
+        self.call, self.plan, self.formula, self.geometry = call, plan, formula, Geometry.of(call)
+        self.name = f"fusednorm_{call.region.name}_{job}"
+        self.is_persistent = job == "backward"
+        groups = zip(self.geometry.group_axes, self.geometry.groups, strict=True)
+        self.long_groups = {run: size for run, size in groups if size > _LONGEST_CONSTANT_GROUP}
+        self.in_rounds = loaded_names(formula.summed)
 
+    def _when(self, operand: Operand) -> int:
+        """As late as can be without a second wait on memory, since a tile that waits takes registers."""
+        geometry, plan = self.geometry, self.plan
+        streamed = operand.is_activation or geometry.varies_by_row(operand.shape)
+        if self.is_persistent and not streamed:
+            return _ONCE
+        if operand.name in self.in_rounds or not self.formula.rounds or plan.segment < geometry.width:
+            return _EARLY
+        if self.is_persistent:  # A prefetched tile waits in shared memory.
+            return _LATE if plan.stages > 1 or not operand.is_activation else _EARLY
+        # A shared parameter comes from the cache, and other programs hide that wait, if there are any.
+        programs = math.ceil(geometry.rows / plan.tile_rows) * math.prod(geometry.groups)
+        lonely = programs <= self.call.gpu.sm_count and plan.has_spare_registers
+        return (
+            _EARLY
+            if operand.is_activation or lonely or (streamed and plans.can_hold_parameters(self.call, plan))
+            else _LATE
+        )
 
-def _launch(
-    kernel: Any,
-    call: Call,
-    plan: Plan,
-    tensors: dict[str, Operand],
-    outputs: Sequence[str],
-    grid: tuple[int, int],
-    constants: dict[str, bool],
-) -> Launch:
-    geometry, spec = Geometry.of(call), call.spec
-    inputs = kernel.arg_names[2 : -1 - len(outputs)]
-    programs, grid_axes = _grid(geometry, *grid)
-    strides = {name: _strides(geometry, tensors[name]) if name in tensors else None for name in (*inputs, *outputs)}
-    in_elements = [geometry.strides(tensors[name].shape) for name in strides if name in tensors]
-    reach = max(plan.tile_rows * s.row + plan.segment * s.column for s in in_elements)
-    last_segment = (geometry.width - 1) % plan.segment + 1
-    return Launch(
-        kernel,
-        programs,
-        plan,
-        (geometry.rows // _row_unit(geometry), grid[0]),
-        tuple(map(tensors.get, inputs)),
-        tuple(map(tensors.get, outputs)),
-        dict(
-            center=spec.center,
-            epsilon=spec.epsilon,
-            use_fast_variance=spec.use_fast_variance,
-            scale_offset=spec.scale_offset,
-            round_before_scale=spec.round_before_scale,
-            compute_dtype=spec.compute_dtype,
-            sum_dtype=call.sum_dtype,
-            normalized_dtype=call.normalized_dtype,
+    def _array(self, operand: Operand) -> Constants:
+        """A stride grows with each size inside it that arrives at run time."""
+        geometry = self.geometry
+        strides = geometry.strides(operand)
+        if not geometry.row_axes and operand.is_activation:
+            # Triton lays a tile out by its alignment, which sets the order of the sums. So a lone row claims a batch's.
+            strides = strides._replace(row=geometry.width * operand.pieces)
+        rows = math.prod(operand.shape[axis] for axis in geometry.row_axes)
+        runs = [(geometry.row_axes, _ROWS if rows == geometry.rows else _ROW_PROGRAMS)]
+        runs += [(run, index) for index, run in enumerate(self.long_groups, 2)]
+        variable = [(run, by) for run, by in runs if not operand.window or operand.window.axis not in run]
+
+        def scaled(stride: int, run: tuple[int, ...]) -> Scaled:
+            inside = [(inner, by) for inner, by in variable if inner and run and inner > run and stride]
+            sizes = {by: math.prod(operand.shape[axis] for axis in inner) for inner, by in inside}
+            sizes = {by: size for by, size in sizes.items() if size > 1}
+            return Scaled(stride // math.prod(sizes.values()), tuple(sizes))
+
+        return dict(
+            groups=tuple(map(scaled, strides.groups, geometry.group_axes)),
+            row=scaled(strides.row, geometry.row_axes),
+            column=scaled(strides.column, geometry.width_axes),
+            start=strides.start,
+            pieces=operand.pieces,
+            turns=operand.interleaved,
+            is_wide=operand.is_wide,
+        )
+
+    def _input(self, operand: Operand) -> Constants:
+        is_shared = not operand.is_activation and not self.geometry.varies_by_row(operand.shape)
+        return self._array(operand) | dict(
+            when=self._when(operand),
+            is_bool=operand.dtype == bool,
+            is_streamed=operand.is_activation,
+            is_one_row=is_shared and not (operand.is_wide and self.geometry.rows_are_contiguous),
+            is_recomputed=bool(self.plan.recompute and plans.can_recompute(operand) and operand.name in self.in_rounds),
+        )
+
+    def _grid(self, row_programs: int, column_programs: int) -> tuple[int, Constants]:
+        """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
+        geometry = self.geometry
+        sizes = {run: Scaled(size) for run, size in zip(geometry.group_axes, geometry.groups, strict=True)}
+        sizes |= {run: Scaled(1, (index,)) for index, run in enumerate(self.long_groups, 2)}
+        sizes |= {geometry.row_axes: Scaled(1, (_ROW_PROGRAMS,)), geometry.width_axes: Scaled(column_programs)}
+        outermost = min(run for run, size in sizes.items() if size != Scaled(1))
+        axes, period = {}, Scaled(1)
+        for run in sorted(sizes, reverse=True):
+            axes[run] = GridAxis(sizes[run], period, run == outermost)
+            period = Scaled(period.factor * sizes[run].factor, period.by + sizes[run].by)
+        groups = tuple(axes[run] for run in geometry.group_axes)
+        named = dict(groups=groups, row_programs=axes[geometry.row_axes], column_programs=axes[geometry.width_axes])
+        return math.prod(geometry.groups) * row_programs * column_programs, named
+
+    def launch(
+        self, inputs: Sequence[Operand], outputs: Sequence[Operand], row_programs: int, column_programs: int = 1
+    ) -> Launch:
+        call, plan, geometry, formula = self.call, self.plan, self.geometry, self.formula
+        used = self.in_rounds | loaded_names(formula.results)
+        inputs = [operand for operand in inputs if operand.name in used]
+        programs, grid = self._grid(row_programs, column_programs)
+        strides = [(geometry.strides(t), t.pieces) for t in (*inputs, *outputs)]
+        reach = max(
+            plan.tile_rows * s.row + (plan.segment + (k - 1) * geometry.width) * k * s.column for s, k in strides
+        )
+        # Where accesses run across rows, the rows' number sets their width.
+        row_unit = 1 if geometry.rows_are_contiguous or geometry.rows % plans.vector_of(call) else plans.vector_of(call)
+        summed = [self.is_persistent and geometry.sums_over_rows(call.tensors[t.name]) for t in outputs]
+        constants = grid | dict(
+            inputs=tuple(map(self._input, inputs)),
+            outputs=tuple(
+                self._array(t) | dict(first=sum(before.pieces for before in outputs[:k]), is_summed=summed[k])
+                for k, t in enumerate(outputs)
+            ),
+            summed=tuple(k for k in range(len(outputs)) if summed[k]),
+            rounds=tuple(round_constants(each, call) for each in formula.rounds),
+            compute_dtype=call.spec.compute_dtype,
             offset_dtype="int32" if reach < _INT32_LIMIT else "int64",
             row_dtype="int32" if geometry.rows < _INT32_LIMIT // 2 else "int64",  # A pipeline counts past the end.
-            row_unit=_row_unit(geometry),
-            is_ragged=geometry.rows % plan.tile_rows != 0 or not geometry.rows_are_contiguous,
-            rows_are_contiguous=geometry.rows_are_contiguous,
+            row_unit=row_unit,
+            # Wide strided rows take three kernels, which is too many to compile with and without masks.
+            is_ragged=geometry.rows % plan.tile_rows != 0 or bool(geometry.row_class and call.width > _WIDEST_UNMASKED),
+            is_persistent=self.is_persistent,
             width=geometry.width,
+            stored_width=geometry.width if any(output.is_wide for output in outputs) else 1,
             tile_rows=plan.tile_rows,
             block=plan.block,
             blocks=plan.blocks,
             segment=plan.segment,
-            whole_blocks=last_segment // plan.block,
+            whole_blocks=((geometry.width - 1) % plan.segment + 1) // plan.block,
             stages=plan.stages,
-            recompute=plan.recompute,
             read_again="evict_last" * plan.evict,
             read_last="evict_first" * plan.evict,
-            **grid_axes,
-            **strides,
-            **constants,
-        ),
-    )
+        )
+        text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups))
+        sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
+        finds_maximum = call.kind == "backward" and any(each.maxima for each in plans.formula_of(call).rounds)
+        return Launch(
+            self.name, text, programs, plan, sizes, tuple(inputs), tuple(outputs), constants, not finds_maximum
+        )

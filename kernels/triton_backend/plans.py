@@ -10,9 +10,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fusednorm.kernels.ops.operands import Operand
 from fusednorm.kernels.ops.spec import Call, next_power_of_two
+from fusednorm.kernels.ops.values import in_order, loaded_names
 from fusednorm.kernels.planning.geometry import Geometry
 from fusednorm.kernels.planning.tuning import choose_plan
+from fusednorm.kernels.triton_backend.codegen import rounds
+from fusednorm.kernels.triton_backend.codegen.rounds import Formula
 
 _ACCESS_BYTES = 16
 _CACHE_LINE_THREADS = 8  # So many accesses fill a cache line.
@@ -20,6 +24,8 @@ _STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
 _LEAST_THREADS = 128  # A warp for each of an SM's four schedulers.
 _LEAST_LANES_USED = 0.85
 _MOST_BLOCKS = 16  # More compile slowly, and make long chains of native sums.
+_MOST_COLUMNS = {"forward": 32, "backward": 16}  # In one access of each piece, if a row has many.
+_COSTLY = ("logistic", "tanh", "exp", "log", "log1p", "expm1", "erf", "erfc", "pow")
 # What others measured to be fastest on an H100, each up to a width.
 _QUACK_PROGRAMS_PER_SM = {256: 16, 1024: 8, 2048: 4, 4096: 2, 8192: 1}
 _HELION_WARPS = {1536: 4, 7168: 8, math.inf: 16}
@@ -61,42 +67,77 @@ def _at_width(choices: Mapping[Any, int], width: int) -> int:
     return next(choice for widest, choice in choices.items() if width <= widest)
 
 
+def formula_of(call: Call) -> Formula:
+    return rounds.schedule(tuple(itertools.chain(*call.formulas.values())), call.width)
+
+
+def can_recompute(operand: Operand) -> bool:
+    return operand.is_activation and operand.dtype.name in ("bfloat16", "float16", "float32", "float64")
+
+
+def vector_of(call: Call) -> int:
+    """The columns of a piece that a thread takes at a time. An 8-bit array gets half an access, to save registers."""
+    activations = [t for t in call.tensors.values() if t.is_activation] or [call.largest]
+    vector = max(_ACCESS_BYTES // max(2, t.dtype.itemsize) // t.interleaved for t in activations)
+    pieces = max(t.pieces for t in activations)
+    return max(1, min(vector, next_power_of_two(_MOST_COLUMNS[call.kind] // pieces + 1) // 2))
+
+
+def can_hold_parameters(call: Call, plan: Plan) -> bool:
+    """Whether the forward has the registers to load streamed parameters before its rounds."""
+    planner = _Planner(call)
+    return planner.fits(plan, sum(t.column_bytes for t in planner.streamed if t.is_parameter) / 4)
+
+
 class _Planner:
-    def __init__(self, call: Call) -> None:
-        self.call, self.geometry = call, Geometry.of(call)
+    def __init__(self, call: Call, by_role: bool = False) -> None:
+        self.call, self.geometry, formula = call, Geometry.of(call), formula_of(call)
         self.backward = call.kind == "backward"
         self.contiguous = self.geometry.rows_are_contiguous
-        self.sizes = {name: tensor.dtype.itemsize for name, tensor in call.tensors.items()}
-        self.by_row = {name for name, tensor in call.tensors.items() if self.geometry.varies_by_row(tensor.shape)}
-        self.partial_sums = sum(t.is_parameter and t.name not in self.by_row for t in call.results)
-        self.vector = _ACCESS_BYTES // min(t.dtype.itemsize for t in call.tensors.values() if not t.is_parameter)
+        self.vector = vector_of(call)
         self.most_rows, alignment = self.geometry.row_class or (0, call.width)
         self.aligned = alignment % self.vector == 0
-        self.streamed = [t for t in call.operands if not t.is_parameter or t.name in self.by_row]
         self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
+        self.activations = [t for t in call.operands if t.is_activation]
+        by_row = {t for t in call.tensors.values() if self.geometry.varies_by_row(t.shape) and not by_role}
+        self.streamed = [t for t in call.operands if t.is_activation or t in by_row]
+        self.partial_sums = sum(t.pieces for t in call.results if t.is_parameter and t not in by_row)
+        self.is_centered = any(each.statistics and each.statistics.center for each in formula.rounds)
+
+        # Registers for each column of a piece, while the sums are exchanged.
+        in_rounds, names = loaded_names(formula.summed), {t.name for t in self.activations}
+        derived = [sum(not self.backward or bool(loaded_names([v]) & names) for v in held) for held in formula.held()]
+        self.derived = max([*derived, 3 if self.backward else 1]) * self.word
+        self.packed = sum(t.column_bytes for t in self.activations if t.name in in_rounds) / 4
+        self.waiting = sum(t.column_bytes for t in self.activations if t.name not in in_rounds) / 4
+        self.shared = max(1, sum(t.pieces for t in call.operands if t.is_parameter)) * self.word
+        # Transcendental functions need temporaries, of which the plain norms have next to none.
+        self.room = 1.0 if all(v.op not in _COSTLY for v in in_order(formula.results)) else 0.8
+        # How much more a column takes than in a plain norm.
+        gradients = sum(t.pieces for t in call.results if t.is_parameter)
+        kept = self.derived + self.shared + gradients * self.word if self.backward else self.derived + self.waiting
+        self.weight = max(1.0, kept / self.word / (6 if self.backward else 1))
+
         # Eight warps is the most that leaves each thread 255 registers, which the backward's partial sums need.
         self.most_threads = 256 if self.backward else 512
         # Fewer spread each row's shuffles over too little work, and more leave too few warps to hide them.
-        self.usual_elements = (24 if self.backward else 32) // self.word
-        if not self.backward and sum(not t.is_parameter for t in call.operands) > 1 and call.gpu.warps_per_sm < 64:
+        self.usual_elements = max(self.vector, int((24 if self.backward else 32) / self.word / self.weight))
+        if not self.backward and len(self.activations) > 1 and call.gpu.warps_per_sm < 64:
             self.usual_elements //= 2  # Here ptxas would spill a little of two inputs to fit another program.
 
-    def fits(self, plan: Plan) -> bool:
+    def fits(self, plan: Plan, extra: float = 0) -> bool:
         """Whether what a thread holds while the sums are exchanged leaves room for addresses and temporaries."""
         if self.backward:
-            x_dy_and_g = (self.sizes["x"] + self.sizes["dy"]) / 4 if plan.recompute else 3 * self.word
-            held = (
-                x_dy_and_g + (1 + self.partial_sums) * self.word + (plan.stages == 1) * self.sizes.get("dtotal", 0) / 4
-            )
+            held = (self.packed if plan.recompute else self.derived) + self.shared + self.partial_sums * self.word
+            held += (plan.stages == 1) * self.waiting
             # LayerNorm's extra sums leave no room for another input, or for masks on both rows and columns.
             two_masks = plan.tile_rows > 1 and plan.segment != self.call.width
-            budget = 184.0 if self.call.spec.center and ("dtotal" in self.sizes or two_masks) else 192.0
+            budget = 184.0 if self.is_centered and (self.waiting or two_masks) else 192.0
         else:
-            held = self.word + sum(t.dtype.itemsize for t in self.streamed if t.is_parameter) / 4
-            budget = 48 if plan.warps == 16 else 160
+            held, budget = self.derived + self.waiting + extra, 48 if plan.warps == 16 else 160
         if not (self.aligned and self.contiguous):
             budget *= 0.7  # Every element has a register of its own, or every thread the statistics of several rows.
-        return held * plan.elements_per_thread <= budget
+        return held * plan.elements_per_thread <= budget * self.room
 
     def tile(self, row_threads: int, elements: int) -> Plan:
         """`row_threads` on each row, with as many blocks as the width takes, and rows for about `elements` a thread."""
@@ -122,18 +163,23 @@ class _Planner:
             # Two programs on an SM would write partial sums worth over 6% of a 64 MB step. One adds its two first.
             plan = dataclasses.replace(plan, tile_rows=2, warps=8)
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
-        load = plan.elements_per_thread * self.word if self.contiguous else math.inf
+        load = plan.elements_per_thread * self.word * self.weight / self.room if self.contiguous else math.inf
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
-        tile_bytes = plan.tile_rows * plan.segment * sum(t.dtype.itemsize for t in self.streamed)
+        plan = self.staged(dataclasses.replace(plan, programs_per_sm=programs))
+        return dataclasses.replace(plan, recompute=int(self.aligned and not self.fits(plan)))
+
+    def staged(self, plan: Plan) -> Plan:
+        tile_bytes = plan.tile_rows * plan.segment * max(1, sum(t.column_bytes for t in self.streamed))
         # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
         wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024
-        buffers = min(1 + math.ceil(wanted / (programs * tile_bytes)), 8)  # One is in use while the others fill.
-        scratch = 2048 + plan.tile_rows * plan.block * 4 * self.word  # For reductions, and a block's change of layout.
-        buffers = min(buffers, (self.call.gpu.shared_memory // programs - scratch) // tile_bytes)
+        buffers = min(
+            1 + math.ceil(wanted / (plan.programs_per_sm * tile_bytes)), 8
+        )  # One is in use as the others fill.
+        turns = max(t.interleaved for t in self.call.tensors.values())
+        scratch = 2048 + plan.tile_rows * plan.block * turns * 4 * self.word  # For reductions, and changes of layout.
+        buffers = min(buffers, (self.call.gpu.shared_memory // plan.programs_per_sm - scratch) // tile_bytes)
         # Asynchronous copies need aligned addresses, and a single buffer overlaps nothing.
-        stages = buffers + 1 if self.aligned and buffers > 1 else 1
-        plan = dataclasses.replace(plan, stages=stages, programs_per_sm=programs)
-        return dataclasses.replace(plan, recompute=int(self.aligned and not self.fits(plan)))
+        return dataclasses.replace(plan, stages=buffers + 1 if self.aligned and buffers > 1 else 1)
 
     def resident(self, elements: int) -> Iterator[Plan]:
         """The plans that hold whole rows in registers."""
@@ -156,10 +202,16 @@ class _Planner:
         return max(0, _LEAST_LANES_USED - lanes_used), splits_lines, unusual, plan.warps, -lanes_used, -plan.blocks
 
     def best(self) -> Plan:
-        if resident := list(self.resident(self.usual_elements)):
-            return min(resident, key=self.shortcomings)
+        """The order of a row's sums depends on how threads share the row. So that is chosen by the arrays' roles, and
+        not by which of them vary by row: with one token, a per-sample scale looks per token.
+        """
+        by_role = _Planner(self.call, by_role=True)
+        if chosen := min(by_role.resident(self.usual_elements), key=self.shortcomings, default=None):
+            tiles = (self.tile(1 << power, self.usual_elements) for power in range(self.most_threads.bit_length()))
+            return self.pipelined(next(tile for tile in tiles if tile.block == chosen.block))
         # Few large programs keep the forward's rows in L2 for their second reading.
-        return self.looped(128, 2 if self.contiguous else 4) if self.backward else self.looped(512, 2)
+        blocks = max(1, int((2 if self.contiguous or not self.backward else 4) / self.weight))
+        return self.looped(128 if self.backward else 512 if self.weight <= 4 else 256, blocks)
 
     def published(self) -> Iterator[Plan]:
         """Other libraries' choices, fitted to these kernels."""

@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import itertools
 
 from fusednorm.kernels import compat
 from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.ops.values import in_order
 
 _TOOLCHAIN = "fusednorm.kernels.triton_backend.toolchain"
 _INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run: pip install jax-triton 'jax[cuda13]'"
@@ -17,6 +19,8 @@ def _import_fault(interpret: bool) -> str | None:
         toolchain, package = importlib.import_module(_TOOLCHAIN), "jax-triton"
         return None if interpret else toolchain.version_conflict()
     except Exception as error:
+        if str(getattr(error, "name", "")).partition(".")[0] in ("jax", "jaxlib"):
+            return compat.lacking(error)
         return f"{package} does not import ({type(error).__name__}: {error}). {_INSTALL}"
 
 
@@ -27,6 +31,10 @@ def missing(call: Call) -> str | None:
 
 
 def refusal(call: Call) -> str | None:
+    values = in_order(itertools.chain(*call.formulas.values()))
+    dtypes = {t.dtype for t in call.tensors.values()} | {v.attribute for v in values if v.op in ("round", "cast")}
+    if call.gpu.compute_capability < 89 and any(dtype.name.startswith("float8") for dtype in dtypes):
+        return f"it takes 8-bit floats from compute capability 8.9, and {call.gpu.name} has less"
     return None
 
 

@@ -1,25 +1,33 @@
 """Triton helpers that move tiles between memory and registers.
 
-A tile is a tuple of `c.blocks` tensors, each `c.tile_rows` x `c.block`, side by side. Tensors must have power-of-two
-sizes, so this is how a width of 5120 pays for 5 x 1024 lanes instead of 8192. `c` holds the launch's constants,
-and `n` the sizes that arrive at run time, so that a new number of rows needs no new kernel.
+A tile is a tuple of `c.blocks` blocks, each `c.tile_rows` x `c.block`, side by side. Tensors must have power-of-two
+sizes, so this is how a width of 5120 pays for 5 x 1024 lanes instead of 8192. A block is a tuple of the array's pieces.
+
+`c` holds the launch's constants and `a` one array's. `n` has the sizes that arrive at run time, so that a new number of
+rows needs no new kernel. `at` is the tile's first row, its first column, and `n`.
 """
 
 import triton
 import triton.language as tl
 
-_NO_HINT = tl.constexpr("")  # Triton 3.6 takes no bare string as a default.
+from fusednorm.kernels.triton_backend.codegen.elementary import narrow
 
 
 @triton.jit
-def run_time_sizes(row_units: tl.tensor, row_programs: tl.tensor, c: tl.constexpr) -> tl.tuple:
+def run_time_sizes(sizes: tl.tuple, c: tl.constexpr) -> tl.tuple:
     """What a `Scaled` constant is multiplied by. Rows come in units, so that the compiler knows their alignment."""
-    return tl.cast(1, tl.int32), tl.cast(row_units, c.row_dtype) * c.row_unit, tl.cast(row_programs, tl.int32)
+    n = (tl.cast(sizes[0], c.row_dtype) * c.row_unit,)
+    for i in tl.static_range(1, len(sizes)):
+        n += (tl.cast(sizes[i], tl.int32),)
+    return n
 
 
 @triton.jit
 def _value(scaled: tl.constexpr, n: tl.tuple, dtype: tl.constexpr) -> tl.tensor:
-    return n[scaled.by].to(dtype) * scaled.factor
+    value = tl.cast(scaled.factor, dtype)
+    for i in tl.static_range(len(scaled.by)):
+        value *= n[scaled.by[i]].to(dtype)
+    return value
 
 
 @triton.jit
@@ -32,146 +40,93 @@ def coordinate(axis: tl.constexpr, n: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def rows_inside(row: tl.tensor, n: tl.tuple, c: tl.constexpr) -> tl.tensor:
-    return row + tl.arange(0, c.tile_rows)[:, None] < n[1]
+def rows_inside(at: tl.tuple, c: tl.constexpr) -> tl.tensor:
+    row, _, n = at
+    return row + tl.arange(0, c.tile_rows)[:, None] < n[0]
 
 
 @triton.jit
-def columns_inside(column: tl.tensor, index: tl.constexpr, c: tl.constexpr) -> tl.tensor:
-    return column + index * c.block + tl.arange(0, c.block)[None, :] < c.width
+def columns_inside(at: tl.tuple, index: tl.constexpr, c: tl.constexpr, turns: tl.constexpr = 1) -> tl.tensor:
+    return (at[1] + index * c.block) * turns + tl.arange(0, c.block * turns)[None, :] < c.width * turns
 
 
 @triton.jit
-def corner(
-    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr
-) -> tl.tensor:
+def _corner(array: tl.tensor, a: tl.constexpr, at: tl.tuple, c: tl.constexpr) -> tl.tensor:
     """The address of a tile's first element, in 64-bit arithmetic. Offsets within a tile seldom need that."""
+    row, column, n = at
     for axis in tl.static_range(len(c.groups)):
-        array += coordinate(c.groups[axis], n).to(tl.int64) * _value(strides.groups[axis], n, tl.int64)
-    down, across = _value(strides.row, n, tl.int64), _value(strides.column, n, tl.int64)
-    return array + tl.cast(row, tl.int64) * down + tl.cast(column, tl.int64) * across
+        array += coordinate(c.groups[axis], n).to(tl.int64) * _value(a.groups[axis], n, tl.int64)
+    down, across = _value(a.row, n, tl.int64), _value(a.column, n, tl.int64) * a.turns
+    return array + a.start + tl.cast(row, tl.int64) * down + tl.cast(column, tl.int64) * across
 
 
 @triton.jit
-def _offsets(
-    strides: tl.constexpr, height: tl.constexpr, index: tl.constexpr, n: tl.tuple, c: tl.constexpr
-) -> tl.tensor:
+def _place(
+    a: tl.constexpr, at: tl.tuple, height: tl.constexpr, index: tl.constexpr, first: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    """A block's offsets and mask, for the pieces that take turns from `first` on. A constant mask costs nothing."""
     rows = tl.arange(0, height)[:, None].to(c.offset_dtype)
-    columns = (index * c.block + tl.arange(0, c.block)[None, :]).to(c.offset_dtype)
-    return rows * _value(strides.row, n, c.offset_dtype) + columns * _value(strides.column, n, c.offset_dtype)
-
-
-@triton.jit
-def _inside(
-    row: tl.tensor, column: tl.tensor, height: tl.constexpr, index: tl.constexpr, n: tl.tuple, c: tl.constexpr
-) -> tl.tensor:
-    """A constant, which the compiler drops, wherever a block can't overhang."""
-    inside = tl.full((height, c.block), True, tl.int1)
+    columns = first * c.width + index * c.block * a.turns + tl.arange(0, c.block * a.turns if a.is_wide else 1)[None, :]
+    offsets = rows * _value(a.row, at[2], c.offset_dtype) + columns.to(c.offset_dtype) * _value(
+        a.column, at[2], c.offset_dtype
+    )
+    inside = tl.full(offsets.shape, True, tl.int1)
     if height > 1 and c.is_ragged:
-        inside &= rows_inside(row, n, c)
-    if index >= c.whole_blocks:
-        inside &= columns_inside(column, index, c)
-    return inside
+        inside &= rows_inside(at, c)
+    if a.is_wide and index >= c.whole_blocks:
+        inside &= columns_inside(at, index, c, a.turns)
+    return offsets, inside
 
 
 @triton.jit
-def _load_rows(
-    array: tl.tensor,
-    strides: tl.constexpr,
-    row: tl.tensor,
-    column: tl.tensor,
-    height: tl.constexpr,
-    n: tl.tuple,
-    c: tl.constexpr,
-    eviction: tl.constexpr = _NO_HINT,
-) -> tl.tuple:
-    start = corner(array, strides, row, column, n, c)
-    tile = ()
-    for i in tl.static_range(c.blocks):
-        addresses = start + _offsets(strides, height, i, n, c)
-        tile += (tl.load(addresses, _inside(row, column, height, i, n, c), other=0.0, eviction_policy=eviction),)
-    return tile
+def _apart(values: tl.tensor, turns: tl.constexpr) -> tl.tuple:
+    if turns == 1:
+        pieces = (values,)
+    else:
+        even, odd = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
+        evens, odds, pieces = _apart(even, turns // 2), _apart(odd, turns // 2), ()
+        for i in tl.static_range(turns // 2):
+            pieces += (evens[i], odds[i])
+    return pieces
 
 
 @triton.jit
-def load(
-    array: tl.tensor,
-    strides: tl.constexpr,
-    row: tl.tensor,
-    column: tl.tensor,
-    n: tl.tuple,
-    c: tl.constexpr,
-    eviction: tl.constexpr = _NO_HINT,
-) -> tl.tuple:
-    """A whole tile, with zeros past the array's edges."""
-    return _load_rows(array, strides, row, column, c.tile_rows, n, c, eviction)
+def _together(pieces: tl.tuple, first: tl.constexpr, step: tl.constexpr, turns: tl.constexpr) -> tl.tensor:
+    if turns == 1:
+        values = pieces[first]
+    else:
+        pairs = tl.join(
+            _together(pieces, first, 2 * step, turns // 2), _together(pieces, first + step, 2 * step, turns // 2)
+        )
+        values = tl.reshape(pairs, (pairs.shape[0], 2 * pairs.shape[1]))
+    return values
 
 
 @triton.jit
-def load_parameter(
-    array: tl.tensor, strides: tl.constexpr, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr
-) -> tl.tuple:
-    """A tile, or one row that broadcasts over it, whichever gets the activations' layout in registers.
+def load(array: tl.tensor, a: tl.constexpr, at: tl.tuple, eviction: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    """A tile, with zeros past the array's edges.
 
+    An array that all rows share is loaded for each, or as one row, whichever gets the activations' layout in registers.
     Any other layout would cost a trip through shared memory, which is more than loading a row again from cache.
     """
-    height: tl.constexpr = 1 if strides.row.factor == 0 and not c.rows_are_contiguous else c.tile_rows
-    return _load_rows(array, strides, row, column, height, n, c)
-
-
-@triton.jit
-def store(
-    array: tl.tensor,
-    strides: tl.constexpr,
-    row: tl.tensor,
-    column: tl.tensor,
-    tile: tl.tuple,
-    n: tl.tuple,
-    c: tl.constexpr,
-) -> None:
-    height: tl.constexpr = tile[0].shape[0]
-    start = corner(array, strides, row, column, n, c)
+    height: tl.constexpr = 1 if a.is_one_row else c.tile_rows
+    start, tile = _corner(array, a, at, c), ()
     for i in tl.static_range(c.blocks):
-        value = tile[i].to(array.dtype.element_ty)
-        tl.store(start + _offsets(strides, height, i, n, c), value, _inside(row, column, height, i, n, c))
-
-
-@triton.jit
-def load_scale(scale: tl.tensor, row: tl.tensor, column: tl.tensor, n: tl.tuple, c: tl.constexpr) -> tl.tuple:
-    """`scale + scale_offset`, or ones if there is no scale."""
-    tile = ()
-    if c.scale is None:
-        for _ in tl.static_range(c.blocks):
-            tile += (tl.full((1, c.block), 1, c.compute_dtype),)
-    else:
-        stored = load_parameter(scale, c.scale, row, column, n, c)
-        for i in tl.static_range(c.blocks):
-            value = stored[i].to(c.compute_dtype)
-            if c.scale_offset != 0:
-                value += c.scale_offset
-            tile += (value,)
+        block = ()
+        for first in tl.static_range(0, a.pieces, a.turns):
+            offsets, inside = _place(a, at, height, i, first, c)
+            block += _apart(tl.load(start + offsets, inside, other=0.0, eviction_policy=eviction), a.turns)
+        tile += (block,)
     return tile
 
 
 @triton.jit
-def times(left: tl.tuple, right: tl.tuple, c: tl.constexpr) -> tl.tuple:
-    tile = ()
-    for i in tl.static_range(c.blocks):
-        tile += (left[i].to(c.compute_dtype) * right[i].to(c.compute_dtype),)
-    return tile
-
-
-@triton.jit
-def plus(left: tl.tuple, right: tl.tuple, c: tl.constexpr) -> tl.tuple:
-    tile = ()
-    for i in tl.static_range(c.blocks):
-        tile += (left[i].to(c.compute_dtype) + right[i].to(c.compute_dtype),)
-    return tile
-
-
-@triton.jit
-def zeros(c: tl.constexpr) -> tl.tuple:
-    tile = ()
-    for _ in tl.static_range(c.blocks):
-        tile += (tl.full((c.tile_rows, c.block), 0, c.compute_dtype),)
-    return tile
+def store(array: tl.tensor, a: tl.constexpr, at: tl.tuple, tile: tl.tuple, c: tl.constexpr) -> None:
+    height: tl.constexpr = tile[0][0].shape[0]
+    start = _corner(array, a, at, c)
+    for i in tl.static_range(c.blocks if a.is_wide else 1):
+        for first in tl.static_range(0, a.pieces, a.turns):
+            offsets, inside = _place(a, at, height, i, first, c)
+            if not a.is_wide and c.segment < c.width:  # The first segment stores it for all.
+                inside &= at[1] == 0
+            tl.store(start + offsets, narrow(_together(tile[i], first, 1, a.turns), array.dtype.element_ty), inside)

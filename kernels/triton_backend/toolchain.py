@@ -3,12 +3,15 @@
 import functools
 import importlib
 import inspect
+import itertools
+import linecache
 import os
 import pathlib
 import re
 import subprocess
 import tempfile
 import threading
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,22 +22,36 @@ from triton.compiler import ASTSource
 
 from fusednorm.kernels.compat import lowering_rules, staging
 from fusednorm.kernels.ops.device import Gpu
+from fusednorm.kernels.ops.operands import stored
+from fusednorm.kernels.ops.spec import logger
 from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
 from fusednorm.kernels.triton_backend.launches import Launch
 
 # The interpreter patches `triton.language` while it runs, so nothing may compile meanwhile.
 LANGUAGE_LOCK = threading.RLock()
-# jax-triton has no optional arguments. It turns the scalar 1 into a constant, which takes no room in the launch.
-_ABSENT = 1
+_serial = itertools.count()
 _CACHE_VARIABLE = "TRITON_CACHE_DIR"
-_KEPT_KERNELS = 64  # Of each kind, at about 100 KB each.
+_KEPT_KERNELS = 128  # At about 100 KB each.
+_compiled: dict[Any, dict[Any, Any]] = {}  # Our keys in jax-triton's caches, oldest first, each with its cache.
 # The oldest PTX for each architecture. Triton would emit its newest, which an older ptxas or driver rejects.
 _PTX_VERSIONS = {80: 80, 86: 80, 87: 80, 89: 80, 90: 80, 100: 86, 103: 88, 110: 90, 120: 87, 121: 88}
 
 
+@functools.lru_cache(_KEPT_KERNELS)
+def kernel_of(source: str, name: str) -> Any:
+    """Triton reads a function's source through `linecache`."""
+    logger.debug("%s:\n%s", name, source)
+    file = f"<{name} {next(_serial)}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    namespace: dict[str, Any] = {"__name__": "fusednorm_generated"}
+    exec(compile(source, file, "exec"), namespace)
+    weakref.finalize(namespace[name], linecache.cache.pop, file, None)
+    return namespace[name]
+
+
 def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
     # One stage, so that only the loop that asks for it is pipelined.
-    options = {"num_warps": launch.plan.warps, "num_stages": 1, "enable_fp_fusion": True}
+    options = {"num_warps": launch.plan.warps, "num_stages": 1, "enable_fp_fusion": launch.fuses_multiply_add}
     if is_new_jax_triton() and gpu.compute_capability in _PTX_VERSIONS:
         options["ptx_version"] = _PTX_VERSIONS[gpu.compute_capability]
     return options
@@ -62,8 +79,9 @@ def is_new_jax_triton() -> bool:
 def _forget_old_kernels(kernel: Any) -> None:
     """jax-triton keeps all that it compiles. A lowered program holds its own copy, so this costs only a recompile."""
     cache = getattr(kernel, "_jT_kernel_cache", None) or getattr(_jax_triton().triton_lib, "_COMPILED_KERNEL_CACHE", {})
-    for key in [key for key in list(cache) if key[0] is kernel][:-_KEPT_KERNELS]:
-        del cache[key]
+    _compiled.update({key: cache for key in list(cache) if key[0] is kernel})
+    for key in list(_compiled)[:-_KEPT_KERNELS]:
+        del _compiled.pop(key)[key]
 
 
 def version_conflict() -> str | None:
@@ -75,46 +93,39 @@ def version_conflict() -> str | None:
 
 
 def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
-    """From the inputs that are present to the outputs that are."""
-
     def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
         # jax-triton compiles as it lowers, and takes a size past 32 bits only in 64-bit mode.
         with LANGUAGE_LOCK, jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = lowering_rules.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
-            _forget_old_kernels(launch.kernel)
+            _forget_old_kernels(kernel_of(launch.source, launch.name))
         return lowered
 
-    return staging.stage(lower, arrays, [tensor for tensor in launch.outputs if tensor])
+    return staging.stage(lower, arrays, stored(launch.outputs))
 
 
 def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
-    # Outputs can't be left out, so an absent one is a single element that the kernel never touches.
-    types = [jax.ShapeDtypeStruct(*((t.shape, t.dtype) if t else ((1,), "float32"))) for t in launch.outputs]
-    options, present = _options(launch, gpu), iter(arrays)
-    results = _jax_triton().triton_call(
+    types, options = stored(launch.outputs), _options(launch, gpu)
+    return _jax_triton().triton_call(
         *launch.sizes,
-        *(next(present) if tensor else _ABSENT for tensor in launch.inputs),
-        kernel=launch.kernel,
+        *arrays,
+        kernel=kernel_of(launch.source, launch.name),
         grid=launch.programs,
-        name=launch.kernel.__name__,
+        name=launch.name,
         compute_capability=gpu.compute_capability,
         c=Constants(launch.constants),
         **({"out_type": types, "backend_options": options} if is_new_jax_triton() else {"out_shape": types, **options}),
     )
-    return [result for result, tensor in zip(results, launch.outputs, strict=True) if tensor]
 
 
 def compile_alone(launch: Launch, gpu: Gpu) -> Any:
-    """With the signature, alignment and options that jax-triton gives it."""
-    sizes = dict(zip(launch.kernel.arg_names, launch.sizes, strict=False))
-    names = launch.kernel.arg_names[len(sizes) : -1]
-    tensors = dict(zip(names, launch.inputs + launch.outputs, strict=True))
-    absent = {name: _ABSENT for name in names[: len(launch.inputs)] if tensors[name] is None}
+    """With the signature, alignment and options that jax-triton gives it. It makes a size of 1 a constant."""
+    kernel, arrays = kernel_of(launch.source, launch.name), launch.inputs + launch.outputs
+    sizes = dict(zip(kernel.arg_names, launch.sizes, strict=False))
     signature = {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
-    signature |= {name: f"*{triton_dtype(tensor.dtype if tensor else 'float32')}" for name, tensor in tensors.items()}
-    constants = absent | {name: 1 for name, size in sizes.items() if size == 1} | {"c": Constants(launch.constants)}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(names, len(sizes)) if name not in absent}
-    source = ASTSource(launch.kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
+    signature |= {t.name: "*i1" if t.dtype == bool else f"*{triton_dtype(t.dtype).mangle()}" for t in arrays}
+    constants = {name: 1 for name, size in sizes.items() if size == 1} | {"c": Constants(launch.constants)}
+    aligned = {(len(sizes) + index,): [["tt.divisibility", 16]] for index in range(len(arrays))}
+    source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     options = _options(launch, gpu)
     with LANGUAGE_LOCK, tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         triton.knobs.cache.dir = cache  # Leaves the user's own cache alone.

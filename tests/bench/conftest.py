@@ -108,7 +108,9 @@ class ScriptedBackend:
         if plan.get("compiles") == 0:
             raise RuntimeError("ptxas gave up")
         wanted = tuple(t._replace(broadcast=unit_axes(t.shape)) for t in call.results)
-        values = reference.evaluate(Operation(call.kind, call.spec, call.operands, wanted), *arrays.values())
+        values = reference.evaluate(
+            Operation(call.kind, call.spec, call.region, call.operands, wanted), *arrays.values()
+        )
         names = [result.name for result in wanted]
 
         def launch(*values):

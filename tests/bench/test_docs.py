@@ -1,3 +1,4 @@
+import functools
 import pathlib
 import re
 import runpy
@@ -10,7 +11,9 @@ PAGE = (DOCS / "benchmarks.md").read_text()
 
 
 def test_the_figures_are_those_of_the_results_files():
-    assert runpy.run_path(str(DOCS / "results" / "update_page.py"))["updated"](PAGE) == PAGE
+    updated = runpy.run_path(str(DOCS / "results" / "update_page.py"))["updated"]
+    figures = re.findall(r"^\|.*\d\.\d+x.*", PAGE, re.M)
+    assert figures and updated(functools.reduce(lambda page, line: page.replace(line, "9.99"), figures, PAGE)) == PAGE
 
 
 def test_the_commands_parse():

@@ -1,6 +1,7 @@
 """One face for Linen and NNX layers, and ways to compare what they compute."""
 
 import collections
+import types
 
 import flax.linen as nn
 import jax
@@ -95,7 +96,9 @@ def equations(function, *arguments):
 
 
 def fused_specs(function, *arguments):
-    return [e.params["op"].spec for e in equations(function, *arguments) if e.primitive.name == "fusednorm_forward"]
+    """Each fused norm's options."""
+    ops = [e.params["op"] for e in equations(function, *arguments) if e.primitive.name == "fusednorm_forward"]
+    return [types.SimpleNamespace(**vars(op.spec), **op.region.plain._asdict()) for op in ops]
 
 
 def count_norms(function, *arguments):

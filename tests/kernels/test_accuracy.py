@@ -144,13 +144,14 @@ def test_a_bad_value_stays_in_its_row(backend, center, bad):
 def test_views_and_reused_arrays(backend):
     base = jax.random.normal(jax.random.key(0), (131, 9))
 
-    def outputs(base, backend):
+    def outputs(base, norm):
         x = base[1:129, 1:6].T
-        y, pull = jax.vjp(lambda x: x + layer_norm(x, **backend), x)
+        y, pull = jax.vjp(lambda x: x + norm(x), x)
         dy = jnp.cos(x)
         return y, pull(dy)[0] + dy, x
 
-    got, want = jax.jit(lambda base: outputs(base, backend))(base), outputs(base, {})
+    got = jax.jit(lambda base: outputs(base, lambda x: layer_norm(x, **backend)))(base)
+    want = outputs(base, lambda x: jax.nn.standardize(x, epsilon=1e-6))
     np.testing.assert_allclose(np.stack(got), np.stack(want), atol=1e-5)
 
 

@@ -1,6 +1,7 @@
 """The kernels share a process with other libraries, and a GPU with XLA's graphs and collectives."""
 
 import gc
+import re
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from fusednorm.kernels import offline
 from fusednorm.kernels.compat import partitioner
 from fusednorm.kernels.offline import traffic
 from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.rules import backends
 from fusednorm.kernels.triton_backend import toolchain
 from tests import processes, thunks
@@ -97,8 +99,10 @@ def compiles(monkeypatch):
         lambda length: Case((3, length, 640), "bfloat16", epsilon=3e-5),
         pytest.param(lambda n: Case((3, n, 640), "bfloat16", param_shape=(3, 1, 640)), marks=pytest.mark.slow),
         pytest.param(lambda length: Case((48, 30 * 4096 + length), "bfloat16", axes=(0,)), marks=pytest.mark.slow),
+        pytest.param(lambda length: Case((32, 512, length), "bfloat16", axes=(1,)), marks=pytest.mark.slow),
+        pytest.param(lambda n: Case((64, n, 640), "bfloat16", param_shape=(1, n, 640)), marks=pytest.mark.slow),
     ],
-    ids=["shared", "per sample", "first axis"],
+    ids=["shared", "per sample", "first axis", "wide middle axis", "per position"],
 )
 def test_new_lengths_share_their_kernels(case_at, compiles):
     for length in (*range(8192, 8201), 9000, 12288, 50001):
@@ -128,6 +132,24 @@ def test_a_sharded_call_is_forgotten_with_its_program():
     assert not set(callbacks) - before
 
 
+def test_a_sharded_calls_cache_key_covers_the_kernels_source_and_their_plans(monkeypatch):
+    case = Case((88, 128), "bfloat16", center=False, use_scale=False)
+    sharding = NamedSharding(jax.sharding.Mesh(np.array(offline.devices()), "rows"), P("rows"))
+
+    def key():
+        lowered = offline.lower(
+            accuracy.forward(case, implementation="triton"), {"x": shapes.structs(case)["x"].update(sharding=sharding)}
+        )
+        return re.search(r"fusednorm-\w{64}", lowered.as_text())[0]
+
+    plain = key()
+    with tuning.trying(shapes.calls(case, H100)["forward"], "triton", {"warps": 8}):
+        assert key() != plain
+    assert key() == plain
+    monkeypatch.setattr(tuning, "code_version", lambda: "edited")
+    assert key() != plain
+
+
 @every_back_end
 def test_the_target_comes_from_the_program_while_the_default_device_is_the_cpu(name):
     output = processes.run(
@@ -152,6 +174,15 @@ def test_the_last_sum_is_spread_over_the_chip(name, width, programs):
     """A program reads at least 16 bytes of each partial sum, which leaves 32 programs at width 128."""
     (grid,) = thunks.grids(*training(Case((2**26 // width, width), "bfloat16"), implementation=name))
     assert grid >= programs
+
+
+@pytest.mark.parametrize(
+    "case", [Case((2**16, 770), "bfloat16"), Case((2**16, 768), "float64", param_dtype="float64")], ids=str
+)
+def test_the_last_sum_is_spread_at_any_width_and_dtype(case):
+    with jax.enable_x64(case.uses_f64):
+        (grid,) = thunks.grids(*training(case))
+    assert grid >= 96
 
 
 @every_back_end

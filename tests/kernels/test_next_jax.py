@@ -1,10 +1,20 @@
 """A JAX whose private modules have moved costs speed, and nothing else."""
 
+import importlib
 import pathlib
 import re
 
+import jax
+import numpy as np
 import pytest
 
+from fusednorm import layer_norm
+from fusednorm.bench.accuracy import Case
+from fusednorm.bench.workloads import shapes
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.rules import backends
 from tests import processes
 
 WITHOUT_PRIVATE_JAX = """
@@ -13,7 +23,8 @@ import jax, numpy as np
 
 real_import = builtins.__import__
 def guarded(name, globals=None, *rest, **options):
-    if name.startswith("jax._src") and (globals or {}).get("__name__", "").startswith("fusednorm"):
+    is_ours = (globals or {}).get("__name__", "").startswith("fusednorm")
+    if is_ours and name.startswith(("jax._src", "jax.experimental", "jaxlib")):
         raise ModuleNotFoundError(f"No module named {name!r}")
     return real_import(name, globals, *rest, **options)
 builtins.__import__ = guarded
@@ -25,13 +36,17 @@ from fusednorm.kernels import offline
 from fusednorm.kernels.offline import traffic
 
 def step(scale, x, **options):
-    return jax.value_and_grad(lambda scale: ((fusednorm.rms_norm(x, scale, **options) - 2 * x) ** 2).mean())(scale)
+    loss = lambda scale: ((fusednorm.layer_norm(x, scale, **options) - 2 * (x - 2) / 3) ** 2).mean()
+    return jax.value_and_grad(loss)(scale)
 
-scale, x = np.ones(4, np.float32), np.float32([[1, -1, 1, -1]])
+scale, x = np.ones(4, np.float32), np.float32([[5, -1, 5, -1]])
 for _ in range(30):
     scale = scale - jax.jit(step)(scale, x)[1]
 print("trained:", np.round(scale, 3))
 
+builtins.__import__ = real_import
+offline.devices()  # Compile-only devices are experimental.
+builtins.__import__ = guarded
 for kind, count in (("Auto", 1), ("Auto", 8), ("Explicit", 8)):
     mesh = jax.sharding.Mesh(np.array(offline.devices()[:count]), "rows", (jax.sharding.AxisType[kind],))
     shapes = [jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, spec))
@@ -54,6 +69,33 @@ def test_without_private_modules_it_trains_and_compiles_and_warns_once():
     assert trained == "trained: [2. 2. 2. 2.]"
     assert warning.startswith("warning: fusednorm") and f"JAX {version}" in warning
     assert programs == ["compiled: [] False", "forced: True"] * 3
+
+
+def lower_on_eight(**options):
+    rows = jax.NamedSharding(jax.sharding.Mesh(np.array(offline.devices()), "rows"), jax.P("rows"))
+    x = jax.ShapeDtypeStruct((2**16, 1024), "bfloat16", sharding=rows)
+    return offline.lower(lambda x: layer_norm(x, **options), x)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("name", ["i32_attr", "SPMDAxisContext"])
+def test_a_missing_attribute_warns_too(name, monkeypatch):
+    monkeypatch.delattr(jax.interpreters.mlir, name)
+    with pytest.warns(RuntimeWarning, match=f"fusednorm.*JAX {jax.__version__}.*{name}"):
+        assert traffic.count(lower_on_eight().compile()).kernels == []
+    with pytest.raises(ValueError, match=name):
+        lower_on_eight(implementation="triton")
+
+
+def test_each_back_end_names_the_jax_that_it_cannot_use(monkeypatch):
+    def moved(name):
+        raise ModuleNotFoundError("No module named 'jax._src.moved'", name="jax._src.moved")
+
+    call = shapes.calls(Case((2, 128)), H100)["forward"]
+    found = [backends.load(name) for name in backends.BACKENDS]
+    monkeypatch.setattr(importlib, "import_module", moved)
+    monkeypatch.setattr(found[0].support, "_import_fault", found[0].support._import_fault.__wrapped__)
+    assert all(jax.__version__ in backend.missing(call) for backend in found)
 
 
 def test_only_compat_names_a_private_module():

@@ -1,6 +1,6 @@
 """Writes what a release's users may have stored, and the interface that they wrote against.
 
-Run it with that release on the path: `python tests/releases/record.py tests/releases/COMMIT`.
+At that release, run `python -c 'from tests.releases import record; record.main(FOLDER)'`.
 """
 
 import dataclasses
@@ -10,7 +10,6 @@ import json
 import os
 import pathlib
 import pickle
-import sys
 
 import flax.linen as nn
 import jax
@@ -19,7 +18,11 @@ from flax import nnx, serialization
 
 import fusednorm
 from fusednorm.bench import cli
+from fusednorm.bench.workloads import selection
 from fusednorm.flax_layers import nnx as fused_nnx
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.rules import backends
 
 X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
 
@@ -41,12 +44,16 @@ def linen_model():
     return nn.Sequential([nn.Dense(8), fusednorm.FusedLayerNorm(scale_init=nn.initializers.normal(1.0))])
 
 
+class UsersNorm(nnx.LayerNorm):
+    pass
+
+
 def _pickles():
     functions = [getattr(fusednorm, name) for name in fusednorm.__all__ if name.islower()]
     callables = {
         "function": functools.partial(fusednorm.layer_norm, epsilon=0.5),
         "nnx layer": fused_nnx.FusedRMSNorm(8, scale_offset=1.0, epsilon=0.5, rngs=nnx.Rngs(0)),
-        "nnx model": fusednorm.fuse_norms(nnx.Sequential(nnx.LayerNorm(8, epsilon=0.5, rngs=nnx.Rngs(0)))),
+        "nnx model": fusednorm.fuse_norms(nnx.Sequential(UsersNorm(8, epsilon=0.5, rngs=nnx.Rngs(0)))),
     }
     modules = {
         "linen layer": fusednorm.FusedRMSNorm(0.5, round_before_scale=True),
@@ -54,27 +61,33 @@ def _pickles():
     }
     results = {name: function(X) for name, function in callables.items()}
     results |= {name: module.init_with_output(jax.random.key(0), X)[0] for name, module in modules.items()}
-    return {"functions": functions, "objects": callables | modules, "results": jax.device_get(results)}
+    try:
+        fusednorm.rms_norm(X, implementation="triton")
+    except ValueError as error:
+        refusal = error
+    return {
+        "refusal": refusal,
+        "functions": functions,
+        "objects": callables | modules,
+        "results": jax.device_get(results),
+    }
 
 
 def _tune():
     """Each back end's last candidate, which stands for a measured winner, and one plan that no release has had."""
-    from fusednorm.bench import selection
-    from fusednorm.kernels import backends, device, tuning
-
     choices = {}
     for operation, width in (("rms_norm", 4096), ("add_layer_norm", 768), ("layer_norm_axis0", 128)):
         for call in selection.backend_calls(selection.case_of(operation, 16384, width), device.H100).values():
             able = [name for name in backends.BACKENDS if not backends.load(name).refusal(call)]
-            plans = {name: backends.load(name).candidate_plans(call)[-1] for name in able}
+            plans = {name: backends.candidate_plans(name, call)[-1] for name in able}
             choices[tuning.key(call)] = tuning.Choice("pallas" if width == 768 else None, plans)
     call = selection.backend_calls(selection.case_of("layer_norm", 16384, 512), device.H100)["forward"]
     invalid = dataclasses.asdict(backends.load("triton").plans.Plan(3, 5, 7, 4))
     tuning.save(device.H100, choices | {tuning.key(call): tuning.Choice(None, {"triton": invalid})})
 
 
-if __name__ == "__main__":
-    folder = pathlib.Path(sys.argv[1])
+def main(folder):
+    folder = pathlib.Path(folder)
     os.environ["FUSEDNORM_TUNING_DIR"] = str(folder)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures().items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -35,7 +35,7 @@ def test_signatures_only_gain_optional_keywords(release):
 def test_pickles(release):
     stored = pickle.loads((release / "objects.pickle").read_bytes())
     assert [getattr(fusednorm, function.__name__) for function in stored["functions"]] == stored["functions"]
-    assert len(stored["objects"]) == 5
+    assert len(stored["objects"]) == 5 and isinstance(stored["refusal"], ValueError)
     for name, found in stored["objects"].items():
 
         def apply(x, found=found):

@@ -3,7 +3,6 @@ import pytest
 from fusednorm.bench.commands import cost
 from fusednorm.bench.workloads import models
 from fusednorm.bench.workloads.models import Config
-from fusednorm.kernels import offline
 from fusednorm.kernels.ops.device import H100
 from fusednorm.kernels.rules import backends
 
@@ -31,7 +30,7 @@ def test_without_the_compiler_it_says_what_to_install(bench, monkeypatch):
     def absent(**_):
         raise RuntimeError("topology not\nimplemented for cuda")
 
-    monkeypatch.setattr(offline.compiler.topologies, "get_topology_desc", absent)
+    monkeypatch.setattr("jax.experimental.topologies.get_topology_desc", absent)
     run = bench("cost --short --gpu l40s")
     assert run.status == 2
     assert run.err.count("\n") == 1 and "`cost` extra" in run.err

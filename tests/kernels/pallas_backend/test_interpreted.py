@@ -115,6 +115,7 @@ def test_vmap_over_the_last_axis_is_refused():
 
 
 @slow
+@pytest.mark.usefixtures("no_plan_is_ignored")
 def test_every_candidate_plan_is_right():
     case = Case((45, 512), "bfloat16")
     for call in shapes.calls(case, device.INTERPRETED).values():

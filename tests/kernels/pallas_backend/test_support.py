@@ -13,8 +13,8 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import cases, shapes
 from fusednorm.kernels import pallas_backend
 from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.operands import Operand
-from fusednorm.kernels.ops.spec import Call, NormSpec
+from fusednorm.kernels.ops.regions import PlainNorm, plain_operand, plain_region
+from fusednorm.kernels.ops.spec import Call, Spec
 from fusednorm.kernels.pallas_backend import plans
 from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.rules import backends
@@ -35,16 +35,14 @@ def refusals(case, gpu=device.H100):
 def plain_call(kind, rows, width, dtype="bfloat16", gpu=device.H100):
     """A LayerNorm's, without the cost of tracing it."""
 
-    def tensors(names):
-        return tuple(
-            Operand.of_norm(name, np.dtype("float32")).within((1, width))
-            if name.endswith(("scale", "bias"))
-            else Operand.of_norm(name, jnp.dtype(dtype)).within((rows, width))
-            for name in names.split()
-        )
-
-    operands, results = {"forward": ("x scale bias", "y"), "backward": ("x scale dy", "dx dscale dbias")}[kind]
-    return Call(kind, NormSpec(center=True, axes=(1,)), tensors(operands), tensors(results), gpu)
+    x, y = (plain_operand(name, jnp.dtype(dtype)).within((rows, width)) for name in "xy")
+    scale, bias = (plain_operand(name, np.dtype("float32")).within((1, width)) for name in ("scale", "bias"))
+    region = plain_region(PlainNorm(center=True), (x, scale, bias), (y,))
+    if kind == "forward":
+        return Call(kind, Spec((1,)), region, (x, scale, bias), (y,), gpu)
+    return Call(
+        kind, Spec((1,)), region, (x, scale, y.gradient()), (x.gradient(), scale.gradient(), bias.gradient()), gpu
+    )
 
 
 def test_exactly_these_hard_cases_are_refused():

@@ -119,8 +119,6 @@ def edited(**fields):
         (edited(version=2), "format version 2"),
         (edited(gpu=dataclasses.asdict(A100)), "it is for .*A100"),
         (edited(choices=[]), "damaged"),
-        (edited(choices={"key": {"backend": 1, "plans": {}}}), "damaged"),
-        (edited(choices={"key": {"backend": None, "plans": {"triton": {"warps": "8"}}}}), "damaged"),
     ],
 )
 def test_an_unusable_file_warns_once_and_is_set_aside_by_the_next_save(edit, cause):
@@ -132,6 +130,29 @@ def test_an_unusable_file_warns_once_and_is_set_aside_by_the_next_save(edit, cau
     assert len(caught) == 1
     assert tuning.tuned_backend(save_choice()) == "pallas"
     assert file.with_suffix(".json.old").read_bytes() == contents
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        ({"backend": 1, "plans": {}}, "damaged"),
+        ({"backend": "Pallas", "plans": {}}, "triton and pallas, not 'Pallas'"),
+        ({"backend": None, "plans": {"tritn": {}}}, "triton and pallas, not 'tritn'"),
+    ],
+)
+def test_a_bad_choice_warns_and_costs_no_other(entry, cause):
+    call, file = save_choice(), tuning.path(H100)
+    file.write_bytes(edited(choices={"bad": entry, tuning.key(call): CHOICE._asdict()})(file.read_bytes()))
+    with pytest.warns(RuntimeWarning, match=f"ignoring the choice for 'bad'.*{cause}") as caught:
+        assert (tuning.tuned_backend(call), list(tuning.stored(H100))) == ("pallas", [tuning.key(call)])
+    assert len(caught) == 1
+
+
+def test_a_back_end_loses_its_first_place_with_its_plan():
+    call = call_of()
+    for plan, first in ((backends.candidate_plans("pallas", call)[1], "pallas"), ({"threads_per_row": "7"}, "triton")):
+        with tuning.trying(call, "pallas", plan):
+            assert next(backends._candidates(call)) == first
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -106,7 +106,7 @@ def test_sharded_parameters(backend, kind, param_shape, spec):
 @pytest.mark.parametrize("partitioned", [False, True])
 def test_a_split_feature_axis(kind, partitioned, monkeypatch):
     if partitioned:  # As on CUDA: the partitioner's callback finds the split, and may fall back.
-        monkeypatch.setattr("fusednorm.kernels.rules.backends.needs_kernel", lambda spec: False)
+        monkeypatch.setattr("fusednorm.kernels.ops.spec.Spec.needs_kernel", False)
     mesh = mesh_of(kind, kind)
     with jax.set_mesh(mesh):
         args = place(draw(), mesh, (P("data", None, "model"), P("model"), P()))
@@ -205,3 +205,11 @@ def test_a_residual_that_is_split_more_than_x(backend, kind):
     assert not collectives(compiled)
     assert total.sharding.is_equivalent_to(args[1].sharding, 3)
     assert_close((y, total), add_rms_norm(x, 2 * x))
+
+
+@both
+def test_xla_is_told_a_results_explicit_sharding(backend):
+    with jax.set_mesh(mesh_of(EXPLICIT, EXPLICIT)):
+        x = jax.device_put(draw()[0], P("data", "model"))
+        lowered = jax.jit(lambda x: rms_norm(x, **backend)).lower(x).as_text()
+    assert "sdy.sharding_constraint" in lowered

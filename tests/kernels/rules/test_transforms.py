@@ -123,7 +123,7 @@ def test_a_remat_policy_can_save_the_result(caplog):
 def test_more_mapped_scales_than_a_cuda_grids_second_axis_holds(backend):
     scales = jax.random.normal(jax.random.key(0), (70_000, 8))
     x = jnp.arange(8.0)
-    step = jax.vmap(jax.value_and_grad(lambda scale, **options: cubic_loss(rms_norm(x, scale, **options))))
+    step = jax.vmap(jax.value_and_grad(lambda scale: cubic_loss(x * lax.rsqrt((x * x).mean() + 1e-6) * scale)))
     ours = jax.vmap(jax.value_and_grad(lambda scale: cubic_loss(rms_norm(x, scale, **backend))))
     assert_close(jax.jit(ours)(scales), jax.jit(step)(scales))
 

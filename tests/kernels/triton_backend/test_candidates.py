@@ -55,6 +55,7 @@ def test_eviction_hints_keep_a_looped_row_for_its_second_reading():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("no_plan_is_ignored")
 @pytest.mark.versions
 @pytest.mark.parametrize("width", [100, 128, 2048, 8192])
 def test_published_plans_compile_and_are_right(width):

@@ -4,6 +4,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import triton
 import triton.language as tl
 
 from fusednorm.bench import accuracy
@@ -26,7 +27,7 @@ def last_launch(case, kind):
 
 def blank_inputs(launch):
     """Untouched pages of zeros take no memory."""
-    return {tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in launch.inputs if tensor}
+    return {tensor.name: np.zeros(tensor.shape, tensor.dtype) for tensor in launch.inputs}
 
 
 @pytest.mark.versions
@@ -79,7 +80,7 @@ def test_offsets_past_32_bits(shape, axis, kind):
 @pytest.mark.versions
 def test_triton_is_left_as_it_was():
     launch = last_launch(Case((2, 8)), "forward")
-    owners = (tl, tl.core, tl.tensor, tl.dtype, type(launch.kernel))
+    owners = (tl, tl.core, tl.tensor, tl.dtype, triton.JITFunction)
     before = [dict(vars(owner)) for owner in owners]
     interpreter.run(launch, *blank_inputs(launch).values())
     for owner, was in zip(owners, before, strict=True):

@@ -11,7 +11,7 @@ from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import triton_backend
 from fusednorm.kernels.offline import kernel_stats
 from fusednorm.kernels.ops.device import A100, B200, H100, L40S
-from fusednorm.kernels.triton_backend import launches, plans, toolchain
+from fusednorm.kernels.triton_backend import inspection, launches, plans, toolchain
 
 either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 
@@ -27,7 +27,7 @@ def check_counts(case, gpu):
             stats = kernel_stats.analyse(kernel, gpu)
             assert kernel.spilled_bytes == 0, (str(call), plan)
             assert kernel.shared_bytes <= gpu.shared_memory
-            if kernel.name == "fusednorm_backward":
+            if kernel.name.endswith("_backward"):
                 assert kernel_stats.resident_programs(kernel, gpu) >= plan.programs_per_sm, (str(call), plan)
             if math.prod(case.shape) * 2 >= 64 * 2**20:
                 assert stats.bytes_in_flight_per_sm >= 32 * 1024, (str(call), plan)
@@ -35,7 +35,7 @@ def check_counts(case, gpu):
             # Enough wide accesses for the whole tile. Only f32 parameters, partial sums and statistics are narrower.
             pieces = plan.elements_per_thread * 2 / 16
             assert stats.loads[16] >= pieces * (1 if call.kind == "forward" else 2) and min(stats.loads) >= 4
-            assert kernel.name == "fusednorm_statistics" or stats.stores[16] >= pieces
+            assert kernel.name.endswith("_statistics") or stats.stores[16] >= pieces
             assert min(stats.stores) >= (16 if call.kind == "forward" else 4)
             if case.axes == (-1,) and plan.segment >= call.width:
                 assert set(stats.loads) == {16}
@@ -50,6 +50,12 @@ def check_counts(case, gpu):
 )
 def test_benchmark_shapes(case):
     check_counts(case, H100)
+
+
+def test_a_spill_is_counted():
+    call = shapes.calls(Case((4096, 8192), "bfloat16", center=False), H100)["forward"]
+    (launch,) = launches.describe(call, plans.Plan(tile_rows=4, block=8192, blocks=1, warps=1))
+    assert inspection.compiled_kernel(launch, call).spilled_bytes > 0
 
 
 @pytest.mark.slow
@@ -80,7 +86,7 @@ def test_bytes_of_the_launches_at_every_width(center):
         moved = 0
         for call in shapes.calls(case, H100).values():
             for launch in launches.describe(call, plans.plan_for(call)):
-                tensors = [tensor for tensor in launch.inputs + launch.outputs if tensor]
+                tensors = launch.inputs + launch.outputs
                 moved += sum(t.nbytes * (2 if t.name in ("dscale", "dbias") else 1) for t in tensors)
         assert moved <= (1.45 if center and width > 8192 else 1.06) * shapes.least_bytes(case)["training"], width
 

@@ -1,0 +1,168 @@
+"""The tangent and the backward of a region, as formulas.
+
+An elementwise operation multiplies each argument's tangent by a slope, and so is its own transpose. So is the Jacobian
+of a norm. One table then serves both directions, with JAX's conventions at ties and kinks.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from fusednorm.kernels.ops.values import ONE, ZERO, Statistics, Value, apply, in_order, total
+
+Linear = Callable[[Value], Value]
+
+
+def _where(condition: Value, t: Value) -> Value:
+    return apply("select", condition, t, 0.0)
+
+
+def _times(slope: Value) -> Linear:
+    """A slope that is 1 or 0, as relu's, selects. That is cheaper, and keeps a NaN out where it is 0."""
+    if slope.op == "select" and slope.arguments[1:] == (ONE, ZERO):
+        return lambda t: _where(slope.arguments[0], t)
+    return lambda t: t * slope
+
+
+def _winner(test: str, own: Value, other: Value) -> Linear:
+    return lambda t: apply("select", apply(test, own, other), t, _where(apply("eq", own, other), t * 0.5))
+
+
+def _same(t: Value) -> Value:
+    return t
+
+
+def _elementwise(y: Value) -> Iterable[tuple[Value, Linear]]:
+    """Each argument that y moves with, and how."""
+    x, other = y.arguments[0], y.arguments[-1]
+    match y.op:
+        case "add":
+            return (x, _same), (other, _same)
+        case "sub":
+            return (x, _same), (other, Value.__neg__)
+        case "mul":
+            return [(x, _times(x * 2.0))] if x == other else [(x, _times(other)), (other, _times(x))]
+        case "div":
+            return (x, lambda t: t / other), (other, _times(-(y / other)))
+        case "max2" | "min2":
+            test = "gt" if y.op == "max2" else "lt"
+            return (x, _winner(test, x, other)), (other, _winner(test, other, x))
+        case "pow":
+            logarithm = apply("log", apply("select", apply("eq", x, 0.0), 1.0, x))
+            return (x, _times(other * apply("pow", x, other - 1.0))), (other, _times(logarithm * y))
+        case "select":
+            return (y.arguments[1], lambda t: _where(x, t)), (other, lambda t: apply("select", x, 0.0, t))
+        case "neg":
+            return [(x, Value.__neg__)]
+        case "abs":
+            return [(x, lambda t: apply("select", apply("ge", x, 0.0), t, -t))]
+        case "slopes":
+            return zip(y.arguments[1::2], map(_times, y.arguments[2::2]), strict=True)
+        case "round" | "round_forward":  # Gradients stay wide until they are stored.
+            return [(x, _same)]
+        case "cast" | "reduce_precision":
+            return [(x, lambda t: apply(y.op, t, attribute=y.attribute))]
+    return [(x, _times(_SLOPES[y.op](x, y)))] if y.op in _SLOPES else []
+
+
+_SLOPES: dict[str, Callable[[Value, Value], Value]] = {
+    "sqrt": lambda x, y: apply("div", 0.5, y),
+    "rsqrt": lambda x, y: y / x * -0.5,
+    "exp": lambda x, y: y,
+    "expm1": lambda x, y: y + 1.0,
+    "log": lambda x, y: ONE / x,
+    "log1p": lambda x, y: ONE / (x + 1.0),
+    "tanh": lambda x, y: (1.0 - y) * (y + 1.0),
+    "logistic": lambda x, y: y * (1.0 - y),
+    "erf": lambda x, y: apply("exp", -(x * x)) * (2 / math.sqrt(math.pi)),
+    "erfc": lambda x, y: apply("exp", -(x * x)) * (-2 / math.sqrt(math.pi)),
+}
+
+
+def _share_of_maximum(y: Value) -> list[Value]:
+    """For each piece. Ties share equally."""
+    hits = [_where(apply("eq", piece, y), ONE) for piece in y.arguments]
+    return [hit / apply("sum", *hits) for hit in hits]
+
+
+def _standardized(norm: Value) -> list[Value]:
+    return [apply("standardized", norm, piece) for piece in norm.arguments[1:]]
+
+
+def _jacobian(norm: Value, v: Sequence[Value]) -> list[Value]:
+    """Of the standardized row: rstd * (v - mean(v) - xhat * mean(v * xhat)). RMSNorm has no mean(v)."""
+    centered = [piece - apply("mean", *v) for piece in v] if norm.attribute.center else v
+    along, rstd = apply("along", norm, *v), apply("rstd", norm)
+    return [rstd * (piece - xhat * along) for piece, xhat in zip(centered, _standardized(norm), strict=True)]
+
+
+def _by_epsilon(norm: Value) -> Value:
+    """The standardized row moves by this share of itself."""
+    return apply("rstd", norm) * apply("rstd", norm) * -0.5
+
+
+def tangents(roots: Iterable[Value], given: Mapping[Value, Value]) -> dict[Value, Value]:
+    """Of each value that moves, from those of some loads."""
+    moved = dict(given)
+    for y in in_order(roots):
+        terms = []
+        if y.op == "standardized":
+            norm, piece = y.arguments
+            epsilon, *pieces = norm.arguments
+            if any(x in moved for x in pieces):
+                terms.append(_jacobian(norm, [moved.get(x, ZERO) for x in pieces])[pieces.index(piece)])
+            if epsilon in moved:
+                terms.append(y * (moved[epsilon] * _by_epsilon(norm)))
+        elif y.is_bool or not any(x in moved for x in y.arguments):
+            continue
+        elif y.op == "sum":
+            terms.append(apply("sum", *(moved[x] for x in y.arguments if x in moved)))
+        elif y.op == "max":
+            shares = zip(y.arguments, _share_of_maximum(y), strict=True)
+            terms.append(apply("sum", *(moved[x] * share for x, share in shares if x in moved)))
+        else:
+            terms += [linear(moved[x]) for x, linear in _elementwise(y) if x in moved]
+        if terms:
+            moved[y] = total(terms)
+    return moved
+
+
+def cotangents(given: Sequence[tuple[Value, Value]]) -> dict[Value, Value]:
+    """Of each load, from pairs of a value and a cotangent that has a number for each column, or for each row."""
+    terms: dict[Value, list[Value]] = collections.defaultdict(list)
+    by_column: dict[Value, list[Value]] = collections.defaultdict(list)  # Of a row's one number, not yet summed.
+    found: dict[Value, Value] = {}
+
+    def send(x: Value, t: Value, from_columns: bool) -> None:
+        (by_column if from_columns and not x.is_wide else terms)[x].append(t)
+
+    for y, t in given:
+        send(y, t, t.is_wide)
+    for y in reversed(in_order(y for y, _ in given)):
+        if y.op == "norm" and any(xhat in found for xhat in _standardized(y)):
+            epsilon, *pieces = y.arguments
+            # A piece that occurs twice has all of its cotangent at the first place.
+            v = [found.pop(xhat, ZERO) for xhat in _standardized(y)]
+            for x, t in zip(pieces, _jacobian(y, v), strict=True):
+                send(x, t, True)
+            send(epsilon, apply("sum", *map(Value.__mul__, v, _standardized(y))) * _by_epsilon(y), False)
+        if by_column[y]:
+            terms[y].append(apply("sum", total(by_column[y])))
+        if not terms[y] or y.is_bool:
+            continue
+        t = found[y] = total(terms[y])
+        if y.op in ("sum", "max"):
+            shares = _share_of_maximum(y) if y.op == "max" else [ONE] * len(y.arguments)
+            for x, share in zip(y.arguments, shares, strict=True):
+                send(x, t * share, True)
+        elif y.arguments and y.op != "standardized":
+            for x, linear in _elementwise(y):
+                send(x, linear(t), y.is_wide)
+    return found
+
+
+def as_derivatives_see(value: Value) -> Value:
+    """A rule for `rewrite`. Derivatives ignore `round_before_scale`, and sum in the compute dtype."""
+    if value.op == "norm":
+        return Value("norm", *value.arguments, attribute=Statistics(*value.attribute[:2]))
+    return value.arguments[0] if value.op == "round_forward" else value

@@ -1,0 +1,155 @@
+"""Orders a formula's sums along the row into rounds. The threads of a row meet once in each.
+
+A norm's round also finds the mean of v * xhat for the backward, as the covariance of v and x.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from fusednorm.kernels.ops.values import REDUCTIONS, Pieces, Statistics, Value, apply, in_order, rewrite, total
+
+_KEEP_ZEROS = ("add", "sub", "neg", "round")
+
+
+class Round(NamedTuple):
+    """What to sum, in terms of loads and of what earlier rounds found."""
+
+    statistics: Statistics | None  # None if the round has no norm.
+    x: Pieces  # The norm's row.
+    v: Pieces  # Empty if no covariance is wanted.
+    sums: Pieces
+    maxima: Pieces
+    found: Pieces  # The shift, the mean and the variance, the covariance and the mean of v, the sums and the maxima.
+
+    @property
+    def terms(self) -> Pieces:
+        return self.x + self.v + self.sums + self.maxima
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula:
+    rounds: tuple[Round, ...]
+    results: Pieces  # Each piece of each result in turn.
+
+    @property
+    def summed(self) -> list[Value]:
+        """All that the rounds work out."""
+        return in_order(term for each in self.rounds for term in each.terms)
+
+    def held(self) -> list[set[Value]]:
+        """For each round, the wide values that a thread has by then, and needs afterwards."""
+        held = []
+        for index, each in enumerate(self.rounds):
+            before = in_order(term for earlier in self.rounds[: index + 1] for term in earlier.terms)
+            later = [*self.results, *(term for after in self.rounds[index + 1 :] for term in after.terms)]
+            loaded = [value for value in self.summed if value.op == "load"]
+            needed = set(in_order([*later, *each.x, *each.v], before)) & {*before, *loaded}
+            held.append({value for value in needed if value.is_wide})
+        return held
+
+
+def is_zero_in_padding(value: Value) -> bool:
+    """Loads give zeros there. Only sums and products of them are sure to stay zero, or even finite."""
+    zero, finite = set[Value](), set[Value]()
+    for each in in_order([value]):
+        if not each.is_wide or (each.op in ("load", "mul", *_KEEP_ZEROS) and finite.issuperset(each.arguments)):
+            finite.add(each)
+            stays = any if each.op == "mul" else all
+            if each.is_wide and stays(argument in zero for argument in each.arguments):
+                zero.add(each)
+    return value in zero
+
+
+def _for_kernels(value: Value) -> Value:
+    """What only derivatives care about goes."""
+    if value.op in ("round_forward", "cast"):
+        return apply("round", *value.arguments, attribute=value.attribute)
+    return value.arguments[0] if value.op in ("slopes", "stop_gradient") else value
+
+
+def _is_ready(values: Iterable[Value], done: Iterable[Value]) -> bool:
+    known = set(done)
+    return not any(value.op in REDUCTIONS and value not in known for value in in_order(values, known))
+
+
+@functools.lru_cache(maxsize=256)
+def schedule(results: Pieces, width: int) -> Formula:
+    """For pieces of that width."""
+    stripped = rewrite(results, {}, _for_kernels)
+    results = tuple(stripped[result] for result in results)
+    waiting = [value for value in in_order(results) if value.op in REDUCTIONS]
+    done: dict[Value, Value] = {}  # A norm becomes its epsilon, shift, mean and variance.
+    rounds: list[Round] = []
+
+    def spelled_out(values: Iterable[Value]) -> Pieces:
+        values = list(values)
+        new = rewrite(values, done, _in_moments)
+        return tuple(new[value] for value in values)
+
+    while waiting:
+        alongs = [value for value in waiting if value.op == "along" and _is_ready(value.arguments[1:], done)]
+        ready = [value for value in waiting if _is_ready(value.arguments, done)]
+        norms = [value for value in ready if value.op == "norm"]
+        along = next((value for value in alongs if value.arguments[0] in norms), None)
+        norm = along.arguments[0] if along else next(iter(norms), None)
+        # The norm's round needs the mean of v in any case.
+        mean_v = Value("mean", *along.arguments[1:]) if along and norm and norm.attribute.center else None
+        ready = [value for value in ready if value != mean_v]
+        sums, maxima = ([v for v in ready if v.op != "norm" and (v.op == "max") == wanted] for wanted in (False, True))
+
+        names = ["shift", "mean", "variance"] * bool(norm) + ["covariance"] * bool(along) + ["mean_v"] * bool(mean_v)
+        names += ["sum"] * len(sums) + ["max"] * len(maxima)
+        found = tuple(Value("found", attribute=(name, len(rounds), index)) for index, name in enumerate(names))
+        terms = spelled_out(map(_term, sums + maxima))
+        x, v = (spelled_out(value.arguments[1:] if value else ()) for value in (norm, along))
+        rounds.append(Round(norm.attribute if norm else None, x, v, terms[: len(sums)], terms[len(sums) :], found))
+
+        if norm:
+            done[norm] = Value("moments", *spelled_out(norm.arguments[:1]), *found[:3], attribute=norm.attribute)
+        if along:
+            done[along] = Value("named", found[3] * _rstd(done[along.arguments[0]]), attribute="mean_v_xhat")
+        if mean_v:
+            done[mean_v] = found[4]
+        for value, result in zip(reversed(sums + maxima), reversed(found), strict=False):
+            pieces = len(value.arguments) - (value.op == "along")
+            done[value] = result if value.op in ("sum", "max") else result * (1 / (pieces * width))
+        waiting = [value for value in waiting if value not in done]
+    return Formula(tuple(rounds), spelled_out(results))
+
+
+def _term(reduction: Value) -> Value:
+    if reduction.op == "max":
+        return functools.reduce(functools.partial(apply, "max2"), reduction.arguments)
+    if reduction.op == "along":
+        norm, *v = reduction.arguments
+        return total(map(Value.__mul__, v, (apply("standardized", norm, x) for x in norm.arguments[1:])))
+    return total(reduction.arguments)
+
+
+def _rstd(moments: Value) -> Value:
+    epsilon, _, _, variance = moments.arguments
+    return Value("named", apply("rsqrt", variance + epsilon), attribute="rstd")
+
+
+def _in_moments(value: Value) -> Value:
+    if value.op == "rstd":
+        return _rstd(*value.arguments)
+    if value.op != "standardized":
+        return value
+    moments, x = value.arguments
+    (_, shift, mean, _), rstd = moments.arguments, _rstd(moments)
+    return Value("named", (x - shift) * rstd - mean * rstd if moments.attribute.center else x * rstd, attribute="xhat")
+
+
+def in_two_launches(formula: Formula, loads: dict[Value, Value]) -> tuple[Formula, Formula]:
+    """One that only stores what the rounds find, and one that loads it. `loads` is keyed by `needed_later`."""
+    new = rewrite(formula.results, loads)
+    return Formula(formula.rounds, tuple(loads)), Formula((), tuple(new[result] for result in formula.results))
+
+
+def needed_later(formula: Formula) -> list[Value]:
+    used = set(in_order(formula.results))
+    return [value for value in itertools.chain(*(each.found for each in formula.rounds)) if value in used]

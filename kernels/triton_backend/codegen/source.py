@@ -1,0 +1,148 @@
+"""Writes a formula as Triton source: a function for each round's terms, one for the results, and the kernel.
+
+They see one block of each operand, and know nothing of tiles, loops or memory. `logging.DEBUG` prints the source.
+"""
+
+import collections
+import functools
+import math
+import textwrap
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusednorm.kernels.ops.operands import Operand
+from fusednorm.kernels.ops.values import Value, in_order
+from fusednorm.kernels.triton_backend.codegen.rounds import Formula
+
+_ATOM, _UNARY = 9, 5
+# With their precedence. Comparisons and logic always get brackets.
+_INFIX = {"add": ("+", 3), "sub": ("-", 3), "mul": ("*", 4), "div": ("/", 4)}
+_INFIX |= {
+    name: (sign, 0)
+    for name, sign in zip(["eq", "ne", "lt", "le", "gt", "ge"], ["==", "!=", "<", "<=", ">", ">="], strict=True)
+}
+_INFIX |= {"and": ("&", 0), "or": ("|", 0), "xor": ("^", 0)}
+_PREFIX = {"neg": "-", "not": "~"}
+_FUNCTIONS = {name: f"tl.{name}" for name in ("abs", "exp", "log", "erf", "floor", "ceil")}
+_FUNCTIONS |= {name: f"libdevice.{name}" for name in ("tanh", "log1p", "expm1", "erfc", "pow", "rint")}
+_FUNCTIONS |= {"select": "tl.where", "max2": "ops.maximum", "min2": "ops.minimum"}  # The rest are in `elementary`.
+_LONGEST_EXPRESSION = 60
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from fusednorm.kernels.triton_backend import skeleton
+from fusednorm.kernels.triton_backend.codegen import elementary as ops
+"""
+
+
+def piece_names(operands: Sequence[Operand]) -> list[str]:
+    return [t.name if t.pieces == 1 else f"{t.name}_{piece}" for t in operands for piece in range(t.pieces)]
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+class _Body:
+    """Names a value if it is used again, is long, or has a name in the formula. Any other is written in place."""
+
+    def __init__(self, roots: Sequence[Value], given: dict[Value, str], preferred: dict[Value, str]) -> None:
+        self.lines: list[str] = []
+        self._texts = {value: (name, _ATOM) for value, name in given.items()}
+        self._taken = {*given.values(), *preferred.values()}
+        values = in_order(roots, given)
+        uses = collections.Counter(a for value in values if value not in given for a in value.arguments)
+        named = {value.arguments[0] for value in values if value.op == "named"}
+        for value in (value for value in values if value not in given):
+            text, _ = self._texts[value] = self._expression(value)
+            wants_name = value in preferred or value.op == "named" or uses[value] + (value in roots) > 1
+            is_long = len(text) > _LONGEST_EXPRESSION and value not in named
+            if value.op != "constant" and (wants_name or is_long):
+                name = preferred.get(value) or self._new_name(value.attribute if value.op == "named" else "v")
+                self.lines.append(f"{name} = {text}")
+                self._texts[value] = name, _ATOM
+
+    def _new_name(self, stem: str) -> str:
+        name = next(n for n in (f"{stem}{i or ''}" for i in range(len(self._taken) + 1)) if n not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def tensor(self, value: Value) -> str:
+        text = self._texts[value][0]
+        return f"ops.constant({text}, c)" if value.op == "constant" else text
+
+    def _operand(self, value: Value, least: int, may_be_number: bool) -> str:
+        text, precedence = self._texts[value]
+        if value.op == "constant" and not may_be_number:
+            return self.tensor(value)
+        return text if precedence >= least else f"({text})"
+
+    def _expression(self, value: Value) -> tuple[str, int]:
+        op, arguments = value.op, value.arguments
+        if op == "constant":
+            return (repr(value.attribute) if math.isfinite(value.attribute) else f'float("{value.attribute}")'), _ATOM
+        if op == "named":
+            return self._texts[arguments[0]]
+        if op in _INFIX:
+            (sign, precedence), (left, right) = _INFIX[op], arguments
+            on_left = self._operand(left, precedence or 1, right.op != "constant" and precedence > 0)
+            return f"{on_left} {sign} {self._operand(right, precedence + 1, not right.is_bool)}", precedence
+        if op in _PREFIX:
+            return _PREFIX[op] + self._operand(arguments[0], _ATOM, False), _UNARY
+        texts = list(map(self.tensor, arguments))
+        if op == "round":
+            texts.append(f"tl.{triton_name(value.attribute)}")
+        elif op == "reduce_precision":
+            texts += map(str, value.attribute)
+        return f"{_FUNCTIONS.get(op, f'ops.{op}')}({', '.join(texts)})", _ATOM
+
+
+def triton_name(dtype: np.dtype) -> str:
+    return {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}.get(dtype.name, dtype.name)
+
+
+def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    body = textwrap.indent("\n".join(lines), "    ")
+    return f"\n\n@triton.jit\ndef {name}({', '.join(parameters)}, c: tl.constexpr):\n{body}\n"
+
+
+@functools.lru_cache(maxsize=256)
+def write(
+    name: str, formula: Formula, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], long_groups: int
+) -> str:
+    """Shapes play no part."""
+    loads = dict(zip((load for operand in inputs for load in operand.loads), piece_names(inputs), strict=True))
+    found: dict[Value, str] = {}
+    counts = collections.Counter(value.attribute[0] for each in formula.rounds for value in each.found)
+
+    def block_function(function: str, roots: Sequence[Value], preferred: dict[Value, str]) -> str:
+        body = _Body(roots, loads | found, preferred)
+        unpacked = [
+            f"{_tuple(list(names.values()))} = {whole}"
+            for names, whole in ((loads, "block"), (found, "found"))
+            if names
+        ]
+        returned = f"return {_tuple(list(map(body.tensor, roots)))}"
+        return _function(function, ["block", "found"], [*unpacked, *body.lines, returned])
+
+    source, lines = _HEADER, ["found = ()"]
+    for index, each in enumerate(formula.rounds):
+        source += block_function(f"terms_{index}", each.terms, {})
+        lines.append(f"found += skeleton.reduce_rows(terms_{index}, rows, found, c.rounds[{index}], c)")
+        for value in each.found:
+            stem = value.attribute[0]
+            found[value] = f"row_{stem}{sum(v.attribute[0] == stem for v in found) if counts[stem] > 1 else ''}"
+    source += _function("reductions", ["rows"], [*lines, "return found"])
+
+    # A store rounds by itself.
+    dtypes = [output.dtype for output in outputs for _ in range(output.pieces)]
+    pairs = zip(formula.results, dtypes, strict=True)
+    results = [v.arguments[0] if v.op == "round" and v.attribute == dtype else v for v, dtype in pairs]
+    source += block_function("results", results, dict(zip(results, piece_names(outputs), strict=True)))
+    sizes = ["row_units", "row_programs", *(f"groups_{index}" for index in range(long_groups))]
+    arrays = [[operand.name for operand in operands] for operands in (inputs, outputs)]
+    run = f"skeleton.run(reductions, results, {_tuple(arrays[0])}, {_tuple(arrays[1])}, {_tuple(sizes)}, c)"
+    return source + _function(name, [*sizes, *arrays[0], *arrays[1]], [run])

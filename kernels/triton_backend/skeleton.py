@@ -1,0 +1,177 @@
+"""The one kernel that runs every region: the grid, the row loop, loads, stores and partial sums.
+
+A forward program takes one tile of whole rows. Rows too wide for its registers come in segments, and are read once for
+each round of sums and once more for the results.
+
+In the backward, a few programs on each SM walk over all the tiles. They keep their share of each sum over rows in
+registers, so the result is deterministic and needs no atomics. Rows too wide for that get their rounds from a launch of
+their own, and then each program takes one segment of the columns.
+"""
+
+import triton
+import triton.language as tl
+
+from fusednorm.kernels.triton_backend.statistics import add, merged, no_sums, one_round, tile_sums
+from fusednorm.kernels.triton_backend.tiles import coordinate, load, rows_inside, run_time_sizes, store
+
+# When an input is loaded: once for all of a program's tiles, before a tile's rounds, or after them.
+_ONCE, _EARLY, _LATE = map(tl.constexpr, range(3))
+
+
+@triton.jit
+def _loaded(
+    inputs: tl.tuple, tiles: tl.tuple, when: tl.constexpr, at: tl.tuple, eviction: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    """`tiles`, with those whose time has come. The others are zeros at first, which no formula reads yet."""
+    new = ()
+    for k in tl.static_range(len(inputs)):
+        if c.inputs[k].when == when:
+            new += (load(inputs[k], c.inputs[k], at, eviction if c.inputs[k].is_streamed else "", c),)
+        elif tiles is not None:
+            new += (tiles[k],)
+        else:
+            new += (((tl.full((1, 1), 0, inputs[k].dtype.element_ty),) * c.inputs[k].pieces,) * c.blocks,)
+    return new
+
+
+@triton.jit
+def _each_block(
+    function: tl.constexpr, tiles: tl.tuple, found: tl.tuple, after: tl.tensor, c: tl.constexpr
+) -> tl.tuple:
+    """Calls a generated function, on the inputs' pieces in the compute dtype.
+
+    To save registers, 16-bit tiles may first be multiplied by a 1 that the compiler can't see through until it has
+    `after`. It must then widen them again, and so holds them packed during a round instead of all that it derived.
+    """
+    results = ()
+    for i in tl.static_range(c.blocks):
+        block = ()
+        for k in tl.static_range(len(tiles)):
+            for piece in tl.static_range(c.inputs[k].pieces):
+                value = tiles[k][i][piece]
+                if after is not None and c.inputs[k].is_recomputed:
+                    value *= tl.minimum(tl.abs(after) + 1, 1.0).to(value.dtype)  # The minimum ignores a NaN.
+                block += (value != 0 if c.inputs[k].is_bool else value.to(c.compute_dtype),)
+        results += (function(block, found, c),)
+    return results
+
+
+@triton.jit
+def _held_sums(
+    terms: tl.constexpr, rows: tl.tuple, found: tl.tuple, shift: tl.tensor, r: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    tiles, at = rows
+    after = found[len(found) - 1] if shift is None and len(found) > 0 else shift
+    return tile_sums(_each_block(terms, tiles, found, after, c), shift, at, r, c)
+
+
+@triton.jit
+def _looped_sums(
+    terms: tl.constexpr, rows: tl.tuple, found: tl.tuple, shift: tl.tensor, r: tl.constexpr, c: tl.constexpr
+) -> tl.tuple:
+    inputs, first = rows
+    sums = no_sums(r, c)
+    for column in range(0, c.width, c.segment):
+        at = (first[0], column, first[2])
+        tiles = _loaded(inputs, None, _EARLY, at, c.read_again, c)
+        sums = merged(sums, tile_sums(_each_block(terms, tiles, found, None, c), shift, at, r, c), r)
+    return sums
+
+
+@triton.jit
+def reduce_rows(terms: tl.constexpr, rows: tl.tuple, found: tl.tuple, r: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    if c.segment >= c.width:
+        new = one_round(_held_sums, terms, rows, found, r, c)
+    else:
+        new = one_round(_looped_sums, terms, rows, found, r, c)
+    return new
+
+
+@triton.jit
+def _finish_tile(
+    results: tl.constexpr,
+    tiles: tl.tuple,
+    found: tl.tuple,
+    outputs: tl.tuple,
+    sums: tl.tuple,
+    at: tl.tuple,
+    c: tl.constexpr,
+) -> tl.tuple:
+    """Stores each result, or adds it to its running sums."""
+    values = _each_block(results, tiles, found, found[len(found) - 1] if len(found) > 0 else None, c)
+    new_sums = ()
+    for k in tl.static_range(len(outputs)):
+        tile = ()
+        for i in tl.static_range(c.blocks if c.outputs[k].is_wide else 1):
+            block = ()
+            for piece in tl.static_range(c.outputs[k].pieces):
+                value = values[i][c.outputs[k].first + piece]
+                value = tl.broadcast_to(value, (c.tile_rows, c.block if c.outputs[k].is_wide else 1))
+                if c.outputs[k].is_summed:
+                    before = sums[len(new_sums)][i][piece]
+                    value = tl.where(rows_inside(at, c), before + value, before) if c.is_ragged else before + value
+                block += (value,)
+            tile += (block,)
+        if c.outputs[k].is_summed:
+            new_sums += (tile,)
+        else:
+            store(outputs[k], c.outputs[k], at, tile, c)
+    return new_sums
+
+
+@triton.jit
+def _one_tile(
+    reductions: tl.constexpr,
+    results: tl.constexpr,
+    arrays: tl.tuple,
+    tiles: tl.tuple,
+    sums: tl.tuple,
+    at: tl.tuple,
+    c: tl.constexpr,
+) -> tl.tuple:
+    inputs, outputs = arrays
+    tiles = _loaded(inputs, tiles, _EARLY, at, c.read_last, c)
+    found = reductions((tiles, at), c)
+    return _finish_tile(results, _loaded(inputs, tiles, _LATE, at, c.read_last, c), found, outputs, sums, at, c)
+
+
+@triton.jit
+def _store_sums(outputs: tl.tuple, sums: tl.tuple, at: tl.tuple, c: tl.constexpr) -> None:
+    """As one row for each program."""
+    for s in tl.static_range(len(c.summed)):
+        tile = ()
+        for i in tl.static_range(len(sums[s])):
+            block = ()
+            for piece in tl.static_range(len(sums[s][i])):
+                block += (tl.reduce(sums[s][i][piece], 0, add, keep_dims=True),)
+            tile += (block,)
+        store(outputs[c.summed[s]], c.outputs[c.summed[s]], at, tile, c)
+
+
+@triton.jit
+def run(
+    reductions: tl.constexpr,
+    results: tl.constexpr,
+    inputs: tl.tuple,
+    outputs: tl.tuple,
+    sizes: tl.tuple,
+    c: tl.constexpr,
+) -> None:
+    n = run_time_sizes(sizes, c)
+    program = coordinate(c.row_programs, n).to(c.row_dtype)
+    first_row, column = program * c.tile_rows, coordinate(c.column_programs, n) * c.segment
+    if c.is_persistent:
+        shared, sums = _loaded(inputs, None, _ONCE, (tl.cast(0, c.row_dtype), column, n), "", c), ()
+        for s in tl.static_range(len(c.summed)):
+            zeros = tl.full((c.tile_rows, c.block if c.outputs[c.summed[s]].is_wide else 1), 0, c.compute_dtype)
+            sums += (((zeros,) * c.outputs[c.summed[s]].pieces,) * (c.blocks if c.outputs[c.summed[s]].is_wide else 1),)
+        for row in tl.range(first_row, n[0], n[1].to(c.row_dtype) * c.tile_rows, num_stages=c.stages):
+            sums = _one_tile(reductions, results, (inputs, outputs), shared, sums, (row, column, n), c)
+        _store_sums(outputs, sums, (program, column, n), c)
+    elif c.segment >= c.width:
+        _one_tile(reductions, results, (inputs, outputs), None, (), (first_row, column, n), c)
+    else:
+        found = reductions((inputs, (first_row, column, n)), c)
+        for start in range(0, c.stored_width, c.segment):
+            at = (first_row, start, n)
+            _finish_tile(results, _loaded(inputs, None, _EARLY, at, c.read_last, c), found, outputs, (), at, c)
