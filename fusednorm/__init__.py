@@ -6,6 +6,7 @@ from fusednorm.flax_layers.casting import cast_params
 from fusednorm.flax_layers.fusing import fuse_norms
 from fusednorm.flax_layers.linen import FusedLayerNorm, FusedRMSNorm
 from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fusednorm.kernels.api.fusing import fuse
 
 __all__ = [
     "FusedLayerNorm",
@@ -13,6 +14,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "cast_params",
+    "fuse",
     "fuse_norms",
     "layer_norm",
     "rms_norm",

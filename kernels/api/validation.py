@@ -69,6 +69,14 @@ def traced_epsilon(value: Any, rank: int, dtype: np.dtype) -> jax.Array:
     return jnp.asarray(value, dtype).reshape((1,) * rank)
 
 
+def function(value: Any) -> None:
+    if isinstance(value, type) or not callable(value):
+        given = f"the class {value.__qualname__}" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise TypeError(f"fn must be a function, but got {given}. Pass the function itself, and not its result.")
+    if hasattr(value, "init_with_output") and getattr(value, "scope", None) is None:
+        raise TypeError(f"fn must be a function, but got the Linen module {type(value).__name__}. Pass `model.apply`.")
+
+
 def implementation(value: Any, source: str = "implementation") -> str | None:
     if value is not None and value not in IMPLEMENTATIONS:
         raise ValueError(

@@ -62,6 +62,18 @@ def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, v
     return with_result_shardings(ctx, results)
 
 
+def alias(call: Any, operand: int, result: int) -> None:
+    """Gives a custom call's result its operand's memory. jax-triton's option would change the kernel's arguments."""
+    place = f"output_tuple_indices = {[result] * (len(call.results) > 1)}, operand_index = {operand}"
+    text = f"[#stablehlo.output_operand_alias<{place}, operand_tuple_indices = []>]"
+    call.attributes["output_operand_aliases"] = mlir.ir.Attribute.parse(text)
+
+
+def annotate(call: Any, name: str, text: str) -> None:
+    """Leaves a note that shows in the compiled program."""
+    call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get({name: mlir.ir.StringAttr.get(text)})
+
+
 def emit_callback(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]) -> Sequence[Any]:
     avals_in: Any = ctx.avals_in
     results, _, checked = mlir.emit_python_callback(

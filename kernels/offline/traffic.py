@@ -8,6 +8,7 @@ import jax
 
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (.*?) ([\w-]+)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
+BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "add-dependency"}
 _CONTROL_FLOW = {"while", "conditional", "call"}
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
@@ -73,7 +74,8 @@ def count(compiled: jax.stages.Compiled) -> Traffic:
                 read = sum(sizes[operand] for operand in set(re.findall(r"%[\w.-]+", operands)))
                 # XLA wraps a kernel in a fusion to let it read a slice in place.
                 backend = _backend(attributes + "".join(bodies[callee][3] for callee in called))
-                launches.append(Launch(name[1:], opcode, read + sizes[name], backend))
+                noted = re.search(rf'{BYTES_NOTE}="(\d+)', attributes)
+                launches.append(Launch(name[1:], opcode, int(noted[1]) if noted else read + sizes[name], backend))
 
     collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
     memory = compiled.memory_analysis()

@@ -31,6 +31,7 @@ class Spec:
     interpret: bool = False
     sm_margin: int = 0  # From the environment: SMs that persistent kernels leave to others.
     differentiated: bool = False  # Part of a derivative, or the forward that goes with one.
+    spare: tuple[str, ...] = ()  # Operands that nothing else reads, so that a result may take their memory.
 
     @property
     def needs_kernel(self) -> bool:

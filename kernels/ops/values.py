@@ -118,6 +118,8 @@ def apply(op: str, *terms: Term, attribute: Any = None) -> Value:
         return arguments[1 if first.attribute else 2]
     if op == "mul" and ONE in arguments:
         return arguments[first == ONE]
+    if op == "sub" and arguments[1] == ZERO:  # Flax's RMSNorm subtracts a mean of zeros.
+        return first
     if op == "round" and holds_exactly(attribute, first):
         return first
     return Value(op, *arguments, attribute=attribute)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
 
+from fusednorm.kernels import compat
 from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.offline.kernel_stats import CompiledKernel
 from fusednorm.kernels.ops import device, reference
@@ -131,12 +132,23 @@ def _candidates(call: Call) -> Iterator[str]:
     yield from sorted(BACKENDS, key=lambda name: name != first)
 
 
-def _too_small(backend: Backend, call: Call) -> str | None:
+def too_small(backend: Backend, call: Call) -> str | None:
     """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
     spec = call.spec
     if spec.differentiated or spec.preferred or spec.needs_kernel or call.largest.nbytes >= SMALL_BYTES:
         return None
     return None if backend.joins_cuda_graphs() else _TOO_SMALL
+
+
+def why_not(call: Call) -> str | None:
+    """Why an unsharded call would take the reference, short of compiling it."""
+    if call.spec.implementation == "xla" or (call.spec.preferred == "xla" and not call.spec.needs_kernel):
+        return "XLA was asked for"
+    if reason := common_refusal(call) or compat.missing():
+        return reason
+    wide = at_full_width(call)
+    reasons = [(b := load(name)).missing(wide) or b.refusal(wide) or too_small(b, call) for name in _candidates(wide)]
+    return reasons[0] if all(reasons) else None
 
 
 @functools.cache
@@ -158,7 +170,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
         backend = load(name)
         if fault := backend.missing(wide):
             faults.append(f"{name}: {fault}")
-        elif reason := backend.refusal(wide) or _too_small(backend, call):
+        elif reason := backend.refusal(wide) or too_small(backend, call):
             reasons.append(f"{name}: {reason}")
             chosen |= reason == _TOO_SMALL
         else:

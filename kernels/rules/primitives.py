@@ -41,7 +41,7 @@ def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core
 
 def differentiate(op: Operation, arrays: Arrays, tangents: Arrays, outputs: Sequence[Operand]) -> tuple[Arrays, Arrays]:
     """A forward's results, and the tangents of `outputs` from those of the operands that move."""
-    op = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True))
+    op = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True, spare=()))
     results = bind(op, arrays)
     moving = tuple(operand for operand in op.operands if operand.name in tangents)
     known = arrays | {op.region.as_saved(result).name: results[result.name] for result in op.results}

@@ -1,6 +1,7 @@
 """Describes the launches of a call. The GPU, the interpreter and the cost report all consume these descriptions."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,7 @@ class Launch:
     constants: Constants
     # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
     fuses_multiply_add: bool = True
+    overwrites: tuple[int, int] | None = None  # An input, and the output that takes its memory.
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
@@ -185,6 +187,19 @@ class _Launcher:
         named = dict(groups=groups, row_programs=axes[geometry.row_axes], column_programs=axes[geometry.width_axes])
         return math.prod(geometry.groups) * row_programs * column_programs, named
 
+    def _overwrites(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, int] | None:
+        """As XLA's own kernels do, to save memory. A row that is summed has been read before any of it is stored."""
+        plan, spare = self.plan, self.in_rounds.intersection(self.call.spec.spare)
+        # With fewer elements some threads would hold copies, and with segments a row is read again.
+        is_safe = plan.segment >= self.call.width and plan.tile_rows * plan.block >= plan.threads * plans.vector_of(
+            self.call
+        )
+        pairs = itertools.product(enumerate(inputs), enumerate(outputs))
+        alike = (
+            (i, k) for (i, a), (k, b) in pairs if a.name in spare and a.pieces == 1 and a._replace(name=b.name) == b
+        )
+        return next(alike, None) if is_safe else None
+
     def launch(
         self, inputs: Sequence[Operand], outputs: Sequence[Operand], row_programs: int, column_programs: int = 1
     ) -> Launch:
@@ -228,6 +243,7 @@ class _Launcher:
         text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups))
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
         finds_maximum = call.kind == "backward" and any(each.maxima for each in plans.formula_of(call).rounds)
+        arrays = tuple(inputs), tuple(outputs)
         return Launch(
-            self.name, text, programs, plan, sizes, tuple(inputs), tuple(outputs), constants, not finds_maximum
+            self.name, text, programs, plan, sizes, *arrays, constants, not finds_maximum, self._overwrites(*arrays)
         )

@@ -199,7 +199,16 @@ class _Planner:
         splits_lines = self.contiguous and plan.blocks > 1 and plan.block < _CACHE_LINE_THREADS * self.vector
         unusual = abs(math.log(plan.elements_per_thread / self.usual_elements))
         # Small programs wait less at barriers, and with one row for each thread no parameter is loaded twice.
-        return max(0, _LEAST_LANES_USED - lanes_used), splits_lines, unusual, plan.warps, -lanes_used, -plan.blocks
+        redoes_much = bool(plan.recompute) and not self.call.region.plain  # A plain norm has little to work out again.
+        return (
+            max(0, _LEAST_LANES_USED - lanes_used),
+            splits_lines,
+            redoes_much,
+            unusual,
+            plan.warps,
+            -lanes_used,
+            -plan.blocks,
+        )
 
     def best(self) -> Plan:
         """The order of a row's sums depends on how threads share the row. So that is chosen by the arrays' roles, and

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from fusednorm.kernels.compat import lowering_rules, staging
+from fusednorm.kernels.offline.traffic import BYTES_NOTE
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import stored
 from fusednorm.kernels.ops.spec import logger
@@ -98,6 +99,12 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
         with LANGUAGE_LOCK, jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = lowering_rules.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
             _forget_old_kernels(kernel_of(launch.source, launch.name))
+        if launch.overwrites:
+            lowering_rules.alias(lowered[0].owner, *launch.overwrites)
+        if any(operand.window for operand in launch.inputs):  # XLA's text shows only the whole array.
+            lowering_rules.annotate(
+                lowered[0].owner, BYTES_NOTE, str(sum(t.nbytes for t in launch.inputs + launch.outputs))
+            )
         return lowered
 
     return staging.stage(lower, arrays, stored(launch.outputs))

@@ -37,6 +37,7 @@ class Call(NamedTuple):
     operands: tuple[jax.ShapeDtypeStruct, ...]
     results: tuple[jax.ShapeDtypeStruct, ...]
     needed: list[int]  # The results that the program goes on to use.
+    aliases: dict[int, int]  # The operand whose memory each of these results takes.
 
 
 class Launch(NamedTuple):
@@ -89,8 +90,12 @@ def _types(values):
 
 
 def _read_call(operation, gpu, edit):
-    if "output_operand_aliases" in operation.attributes and len(operation.attributes["output_operand_aliases"]):
-        raise NotImplementedError("teach the simulator results that alias operands")
+    text = (
+        str(operation.attributes["output_operand_aliases"]) if "output_operand_aliases" in operation.attributes else ""
+    )
+    aliases = {
+        int(result or 0): int(operand) for result, operand in re.findall(r"\[(\d*)\], operand_index = (\d+)", text)
+    }
     options, operands, results = _options(operation), _types(operation.operands), _types(operation.results)
     if "opaque" in options:
         kernel = payloads.triton_kernel(options["opaque"])
@@ -98,7 +103,7 @@ def _read_call(operation, gpu, edit):
         kernel = payloads.mosaic_kernel(tuple(options.items()), operands, results, gpu)
     require(kernel.shared_bytes <= gpu.shared_memory, f"{kernel} asks for more shared memory than there is")
     needed = [index for index, result in enumerate(operation.results) if list(result.uses)]
-    return Call(dataclasses.replace(kernel, ptx=edit(kernel.ptx)), operands, results, needed)
+    return Call(dataclasses.replace(kernel, ptx=edit(kernel.ptx)), operands, results, needed, aliases)
 
 
 class Executable:
@@ -138,7 +143,13 @@ class Executable:
 
     def _callback(self, place, *operands):
         call = self.calls[place]
-        results = tuple(np.zeros(result.shape, result.dtype) for result in call.results)
+        operands = [
+            np.array(array) if index in call.aliases.values() else array for index, array in enumerate(operands)
+        ]
+        results = tuple(
+            operands[call.aliases[index]] if index in call.aliases else np.zeros(result.shape, result.dtype)
+            for index, result in enumerate(call.results)
+        )
         trips = self._worker.submit(simulator.execute, call.kernel, operands, results, needed=call.needed)
         self._launches.append((place, trips))
         trips.exception()  # XLA would flatten an exception into text, so it is raised later.

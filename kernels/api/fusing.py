@@ -1,0 +1,63 @@
+"""`fuse`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+import numpy as np
+
+from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.normalize import run_spec
+from fusednorm.kernels.fusion import fusing
+from fusednorm.kernels.ops import device
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_NO_FUNCTION: Any = object()
+
+
+@overload
+def fuse(fn: Function, *, implementation: str | None = None, interpret: bool = False) -> Function: ...
+
+
+@overload
+def fuse(*, implementation: str | None = None, interpret: bool = False) -> Callable[[Function], Function]: ...
+
+
+def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret: bool = False) -> Any:
+    """`fn`, with each norm in it run as one kernel together with its elementwise neighbours. Also a decorator.
+
+    Results and derivatives equal `fn`'s up to rounding. Put it inside `grad`, and both inside `jit`.
+
+    Args:
+        fn: Any function that JAX can trace, or an NNX module. Arrays are traced, and other arguments stay as they are.
+        implementation: "triton" runs every region that has a kernel, whatever its gain. "xla" fuses nothing.
+        interpret: Run every such region's source on the CPU, slowly, with its memory accesses checked.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> gated = fuse(lambda x, z: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)) * jax.nn.relu(z))
+        >>> gated(jnp.array([-2.0, 2.0]), jnp.array([3.0, -1.0])).round(3).tolist()
+        [-3.0, 0.0]
+    """
+    if validation.implementation(implementation) == "pallas":
+        raise ValueError(
+            "fuse's implementation must be 'triton', 'xla' or None, but got 'pallas', which runs only the plain norms. "
+            "Leave it unset, or use fuse_norms."
+        )
+    if fn is _NO_FUNCTION:
+        return functools.partial(fuse, implementation=implementation, interpret=interpret)
+    validation.function(fn)
+    has_run = False
+
+    @functools.wraps(fn, updated=())
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run
+        spec = run_spec((), np.dtype("float32"), implementation, interpret)
+        if has_run and not spec.needs_kernel and device.target() is None:
+            return fn(*args, **kwargs)  # The first call gave any warnings, and here there is nothing to gain.
+        result, found = fusing.call(fn, args, kwargs, spec)
+        fusing.announce(fn, found)
+        has_run = True
+        return result
+
+    return cast(Any, fused)

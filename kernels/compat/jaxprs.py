@@ -1,0 +1,33 @@
+"""Taking jaxprs apart and putting them together. JAX 0.12 has one class where earlier releases have two."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Any]) -> Any:
+    """Of the same kind, with the same inputs, constants and effects."""
+    new = opened(jaxpr).replace(eqns=list(equations), outvars=list(outputs))
+    return new if isinstance(jaxpr, Jaxpr) else ClosedJaxpr(new, jaxpr.consts)
+
+
+def has_directions(equation: JaxprEqn) -> bool:
+    """From `compute_on` or `set_xla_metadata`."""
+    return bool(equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None))
+
+
+def as_function(equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Any]) -> Callable[..., list]:
+    effects = frozenset().union(*(equation.effects for equation in equations))
+    info = DebugInfo("fusednorm", "region", None, None)
+    jaxpr = Jaxpr([], list(inputs), list(outputs), list(equations), effects, info)
+    return lambda *arrays: jax.core.eval_jaxpr(jaxpr, [], *arrays)

@@ -1,0 +1,186 @@
+"""Reads an elementwise equation of a jaxpr as a value of a formula."""
+
+import functools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.ops.values import COMPARISONS, LOGIC, ONE, ZERO, Value, apply, constant, rewrite
+
+FLOATS = ("bfloat16", "float16", "float32", "float64")
+EIGHT_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2")
+ACTIVATIONS = ("silu", "sigmoid", "relu", "softplus", "mish")  # Only for names. Each is a function of JAX's.
+_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_AS_THEY_ARE = "add sub mul div neg abs sign floor ceil sqrt rsqrt exp expm1 log log1p tanh logistic erf erfc"
+_RENAMED = {name: name for name in (*_AS_THEY_ARE.split(), *COMPARISONS)} | {
+    "max": "max2",
+    "min": "min2",
+    "add_any": "add",
+}
+_OTHER_ARITHMETIC = ("square", "integer_pow", "pow", "clamp", "is_finite", "reduce_precision")
+_IDENTITIES = ("copy", "pvary")
+_ORDERS = 3  # Of a `custom_jvp`'s derivatives that follow its rule. Higher ones differentiate its body.
+_templates: weakref.WeakKeyDictionary[Any, dict[Any, Value | None]] = weakref.WeakKeyDictionary()
+
+
+class _NotElementwiseError(Exception):
+    pass
+
+
+def _dtypes(atoms: Sequence[Any]) -> set[str]:
+    return {
+        str(getattr(atom.aval, "dtype", "")) if isinstance(atom.aval, jax.core.ShapedArray) else "" for atom in atoms
+    }
+
+
+def can_hold(atoms: Sequence[Any]) -> bool:
+    return _dtypes(atoms) <= {*FLOATS, *EIGHT_BIT_FLOATS, "bool"}
+
+
+def understands(equation: Any) -> bool:
+    name, inputs, outputs = equation.primitive.name, equation.invars, equation.outvars
+    if name == "convert_element_type":
+        return (
+            (can_hold(inputs) or _dtypes(inputs) <= set(_INTEGERS))
+            and can_hold(outputs)
+            and not equation.params.get("sharding")
+        )
+    if name in ("select_n", "stop_gradient", *_IDENTITIES):
+        return can_hold([*inputs, *outputs]) and len(outputs) == 1 and len(inputs) == (3 if name == "select_n" else 1)
+    if name in LOGIC:
+        return _dtypes(inputs) == {"bool"}
+    if name == "custom_jvp_call":
+        return _template(equation, _ORDERS) is not None
+    if name == "round":
+        return equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN and _dtypes(inputs) <= set(
+            FLOATS
+        )
+    variables = [atom for atom in inputs if not isinstance(atom, Literal)]
+    is_known = name in _RENAMED or name in _OTHER_ARITHMETIC
+    return is_known and _dtypes([*variables, inputs[0]]) <= set(FLOATS)
+
+
+def value_of(equation: Any, arguments: Sequence[Value], orders: int = _ORDERS) -> Value:
+    """Of an equation that it `understands`."""
+    name, params, x = equation.primitive.name, equation.params, arguments[0]
+    match name:
+        case "convert_element_type":
+            return _converted(x, equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype)
+        case "select_n":
+            return apply("select", x, arguments[2], arguments[1])
+        case "square" | "integer_pow":
+            return _power(x, constant(params.get("y", 2)))
+        case "pow":
+            return _power(x, arguments[1])
+        case "clamp":
+            low, x, high = arguments
+            inside = apply("and", apply("gt", x, low), apply("lt", x, high))
+            tests = (apply("and", apply("gt", low, x), apply("lt", low, high)), inside, apply("lt", high, x))
+            slopes = [
+                v for pair in zip(arguments, (apply("select", t, ONE, ZERO) for t in tests), strict=True) for v in pair
+            ]
+            return apply("slopes", apply("min2", apply("max2", x, low), high), *slopes)
+        case "is_finite":
+            return apply("lt", apply("abs", x), math.inf)
+        case "round":
+            return apply("rint", x)
+        case "reduce_precision":
+            return apply(name, x, attribute=(params["exponent_bits"], params["mantissa_bits"]))
+        case "custom_jvp_call":
+            template = _template(equation, orders)
+            if template is None:
+                raise _NotElementwiseError
+            return rewrite([template], dict(zip(_placeholders(equation), arguments, strict=True)))[template]
+    return x if name in _IDENTITIES else apply(_RENAMED.get(name, name), *arguments)
+
+
+def _converted(x: Value, old: np.dtype, new: np.dtype) -> Value:
+    if new == np.bool_:
+        return x if old == new else apply("ne", x, 0.0)
+    if old == np.bool_:
+        return apply("select", x, ONE, ZERO)
+    if old == new or (jnp.issubdtype(old, jnp.floating) and old.itemsize < new.itemsize):
+        return x
+    return apply("cast" if new.itemsize == 1 else "round", x, attribute=new)
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    number = exponent.attribute if exponent.op == "constant" else math.nan
+    if abs(number) == 0.5:
+        return apply("sqrt" if number > 0 else "rsqrt", x)
+    if abs(number) not in range(9):
+        return apply("pow", x, exponent)
+    product = functools.reduce(Value.__mul__, [x] * int(abs(number)), ONE)
+    return product if number >= 0 else ONE / product
+
+
+def _placeholders(equation: Any) -> list[Value]:
+    return [Value("placeholder", attribute=index) for index in range(len(equation.invars))]
+
+
+def _template(equation: Any, orders: int) -> Value | None:
+    """A `custom_jvp` in terms of placeholders, with the slopes that its rule gives. None if it is not elementwise."""
+    known = _templates.setdefault(equation.params["call_jaxpr"], {})
+    key = (id(equation.params["jvp_jaxpr_fun"]), orders)
+    if key not in known:
+        try:
+            known[key] = _with_slopes(equation, orders)
+        except Exception:  # The rule is the user's code, and may fail where nobody differentiates it.
+            known[key] = None
+    return known[key]
+
+
+def _with_slopes(equation: Any, orders: int) -> Value:
+    (output,), arguments = equation.outvars, _placeholders(equation)
+    if equation.effects or equation.params["num_consts"] or not _dtypes([*equation.invars, output]) <= set(FLOATS):
+        raise _NotElementwiseError
+    terms = [_read(equation.params["call_jaxpr"], arguments, orders)]
+    inputs = [Var(atom.aval) for atom in equation.invars]
+    function = jaxprs.as_function([equation.replace(invars=inputs)], inputs, [output])
+    for index, argument in enumerate(arguments if orders else ()):
+
+        def slope(*xs: jax.Array, i: int = index) -> jax.Array:
+            return jax.jvp(lambda x: function(*xs[:i], x, *xs[i + 1 :])[0], (xs[i],), (jnp.ones_like(xs[i]),))[1]
+
+        raw = _read(jax.make_jaxpr(slope)(*(var.aval for var in inputs)), arguments, orders - 1)
+        terms += [argument, rewrite([raw], {}, _without_zero_terms)[raw]]
+    return Value("slopes", *terms) if orders else terms[0]
+
+
+def _without_zero_terms(value: Value) -> Value:
+    """A rule gets zeros as the other arguments' tangents."""
+    if ZERO not in value.arguments:
+        return value
+    return ZERO if value.op == "mul" else value.arguments[value.arguments[0] == ZERO] if value.op == "add" else value
+
+
+def _read(jaxpr: Any, arguments: Sequence[Value], orders: int, result: int = 0) -> Value:
+    """Only what that result needs."""
+    jaxpr = jaxprs.opened(jaxpr)
+    found = dict(zip(jaxpr.invars, arguments, strict=True))
+    producers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
+
+    def value(atom: Any) -> Value:
+        if isinstance(atom, Literal):
+            return constant(atom.val)
+        if atom not in found:
+            equation = producers[atom]
+            name, inputs = equation.primitive.name, list(map(value, equation.invars))
+            if name == "jit":
+                found[atom] = _read(equation.params["jaxpr"], inputs, orders, equation.outvars.index(atom))
+            elif name == "broadcast_in_dim" and equation.invars[0].aval.shape in ((), atom.aval.shape):
+                found[atom] = inputs[0]
+            elif name == "custom_jvp_call" or understands(equation):
+                found[atom] = value_of(equation, inputs, orders)
+            else:
+                raise _NotElementwiseError
+        return found[atom]
+
+    return value(jaxpr.outvars[result])

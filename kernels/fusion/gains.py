@@ -1,0 +1,103 @@
+"""Whether a region has a kernel, whether that gains anything, and what it is called. An answer is a reason or None."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+import jax
+
+from fusednorm.kernels import compat
+from fusednorm.kernels.fusion import elementwise
+from fusednorm.kernels.fusion.finding import Norm
+from fusednorm.kernels.fusion.graph import Step, Var, in_order
+from fusednorm.kernels.fusion.growing import Patch
+from fusednorm.kernels.fusion.replacing import Replacement
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.ops.spec import Spec
+from fusednorm.kernels.rules import backends, defaults
+
+PLAIN_DTYPES = elementwise.FLOATS
+_WORDS = {"tanh": "tanh", "erf": "gelu", "erfc": "gelu", "logistic": "sigmoid", "exp": "exp", "reduce_max": "max"}
+
+
+def obstacle(norm: Norm, spec: Spec) -> str | None:
+    if spec.implementation == "xla" or (spec.preferred == "xla" and not spec.needs_kernel):
+        return "XLA was asked for"
+    if any(map(jax.export.is_symbolic_dim, norm.shape)):
+        return "its shape is symbolic"
+    if math.prod(norm.shape) == 0 or math.prod(norm.shape[axis] for axis in norm.axes) == 1:
+        return "its rows have at most one number"
+    if not spec.needs_kernel and device.target() is None:
+        return "there is no CUDA GPU"
+    return None
+
+
+def no_kernel(replacement: Replacement) -> str | None:
+    spec = replacement.op.spec
+    gpu = device.INTERPRETED if spec.interpret else device.target_gpu() or device.INTERPRETED
+    call, triton = replacement.op.call(replacement.operand_types, gpu), backends.load("triton")
+    if reason := backends.common_refusal(call) or triton.refusal(call):
+        return reason
+    if spec.needs_kernel:
+        return None  # A broken installation is then an error.
+    if fault := compat.missing() or triton.missing(call):
+        backends.settle_for_reference(spec, call, fault, warning=fault)
+        return fault
+    return defaults.too_few_rows(call)
+
+
+def none_undifferentiated(replacement: Replacement) -> str | None:
+    op = replacement.op
+    call = op.call(replacement.operand_types, device.INTERPRETED)
+    return (
+        None
+        if op.spec.needs_kernel
+        else defaults.xla_does_as_well(call) or backends.too_small(backends.load("triton"), call)
+    )
+
+
+def of_own_norm(step: Step) -> tuple[str | None, str | None]:
+    """Why it takes the reference in training, and in inference."""
+    op = step.params["op"]
+    gpu = device.INTERPRETED if op.spec.interpret else device.target_gpu()
+    call = op.call([atom.aval for atom in step.inputs], gpu or device.INTERPRETED)
+    training = dataclasses.replace(call, spec=dataclasses.replace(op.spec, differentiated=True))
+    return ("there is no CUDA GPU",) * 2 if gpu is None else (backends.why_not(training), backends.why_not(call))
+
+
+def _word(patch: Patch, step: Step) -> str | None:
+    activations = [var for var in step.variables if patch.is_activation(var) and not _is_broadcast(patch, var)]
+    if not activations:
+        return None
+    name = step.params["name"] if step.name == "custom_jvp_call" else step.name
+    if step.function in elementwise.ACTIVATIONS or name in elementwise.ACTIVATIONS:
+        return step.function if step.function in elementwise.ACTIVATIONS else name
+    if step.name == "convert_element_type" and step.outputs[0].aval.dtype.name in elementwise.EIGHT_BIT_FLOATS:
+        return "fp8"
+    if any(var.aval.dtype == bool and not patch.makes(var) for var in activations):
+        return "mask"
+    if step.name in ("add", "sub", "mul") and len(activations) == 2:
+        first, second = (_leaves(patch, var) for var in activations)
+        return ("gate" if step.name == "mul" else "add") if first != second else None
+    return "rotate" if step.name in ("concatenate", "stack", "rev") else _WORDS.get(name)
+
+
+def _leaves(patch: Patch, var: Var) -> set[Var]:
+    """The activations that it is made from."""
+    producer = patch.graph.producer.get(var)
+    above = patch.graph.ancestors([producer] if producer else [], patch.steps.__contains__)
+    sources = [var, *itertools.chain(*(step.variables for step in above))]
+    return {v for v in sources if not patch.makes(v) and patch.is_activation(v)}
+
+
+def _is_broadcast(patch: Patch, var: Var) -> bool:
+    return not _leaves(patch, var)
+
+
+def neighbours(patch: Patch, norms: Sequence[Norm]) -> tuple[list[str], list[str]]:
+    """Words for what comes before the first norm, and after it."""
+    before = patch.graph.ancestors([norms[0].scaling], patch.steps.__contains__)
+    parts = (in_order(before), in_order(patch.steps - before))
+    first, second = (list(dict.fromkeys(filter(None, (_word(patch, step) for step in part)))) for part in parts)
+    return first, second

@@ -1,0 +1,146 @@
+"""Puts a region in the place of its steps.
+
+It goes in as a `custom_jvp`, which runs the kernels when differentiated, and otherwise may run the steps as they were.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.fusion import cutting, windows
+from fusednorm.kernels.fusion.building import Formulas
+from fusednorm.kernels.fusion.graph import Var, in_order
+from fusednorm.kernels.fusion.growing import Patch
+from fusednorm.kernels.ops import array_types
+from fusednorm.kernels.ops.device import INTERPRETED
+from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ops.regions import Region
+from fusednorm.kernels.ops.spec import Operation, Spec
+from fusednorm.kernels.rules import primitives
+
+
+def _typed(value: jax.Array, aval: Any) -> jax.Array:
+    return array_types.fit(value.reshape(aval.shape), aval)
+
+
+class Replacement:
+    def __init__(self, patch: Patch, formulas: Formulas, name: str, spec: Spec) -> None:
+        graph, self._patch = patch.graph, patch
+        sources = {var: windows.source_of(patch, var) for var in formulas.inputs}
+        operands = {var: operand._replace(window=sources[var].window) for var, operand in formulas.inputs.items()}
+        if not any(operand.is_activation for operand in operands.values()):  # A lone row, made from a vector.
+            first = next(var for var, operand in operands.items() if operand.is_wide)
+            operands[first] = operands[first]._replace(role="activation")
+        self.inputs = list(dict.fromkeys(source.var for source in sources.values()))
+        self._sources = {operands[var].name: (self.inputs.index(s.var), s.shape) for var, s in sources.items()}
+        self.stored = list(formulas.outputs)
+
+        # What the region's inputs are made from keeps the old steps, and all else gets its results.
+        candidates = {user for var in (*self.stored, *operands) for user in graph.users[var]}
+        outside = {user for step in patch.steps for user in graph.consumers(step)} - patch.steps
+        kept = graph.ancestors(
+            outside, lambda s: s in outside or (s in patch.steps and not set(s.outputs) & {*self.stored})
+        )
+        self.users = ((candidates - patch.steps) | (candidates & kept)) - patch.feeding(self.inputs, candidates)
+
+        # In x + f(norm(x)), x is handed back, so that its other cotangent enters the backward kernel and saves an add.
+        self.handed_back = [
+            var
+            for var, t in operands.items()
+            if t.is_activation
+            and not t.window
+            and jnp.issubdtype(t.dtype, jnp.floating)
+            and graph.users[var] & self.users
+        ]
+        self._again = {
+            operands[var].name: operands[var]._replace(name=f"{operands[var].name}_again") for var in self.handed_back
+        }
+        outputs = [
+            *formulas.outputs.values(),
+            *((self._again[operands[var].name], operands[var].loads) for var in self.handed_back),
+        ]
+        wide = any(atom.aval.dtype == np.float64 for step in patch.steps for atom in (*step.variables, *step.outputs))
+        spec = dataclasses.replace(
+            spec, axes=patch.frame.axes, compute_dtype=np.dtype("float64" if wide else "float32")
+        )
+        spare = (t.name for var, t in operands.items() if t.is_activation and cutting.is_spare(patch, var, kept))
+        spec = dataclasses.replace(spec, spare=tuple(spare) if len(outputs) == 1 else ())
+        ordered = tuple(sorted(operands.values(), key=lambda operand: not operand.is_activation))
+        results = tuple(operand for operand, _ in formulas.outputs.values())
+        self.op = Operation("forward", spec, Region(name, tuple(outputs)), ordered, results)
+
+    @property
+    def operand_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(self._sources[t.name][1], t.dtype) for t in self.op.operands]
+
+    @property
+    def key(self) -> Any:
+        """Equal for identical layers."""
+        steps = tuple((step.name, step.outputs[0].aval) for step in in_order(self._patch.steps))
+        return self.op, steps, tuple(self._sources.items()), tuple(v.aval for v in (*self.inputs, *self.stored))
+
+    def _as_it_was(self) -> Callable[..., list]:
+        graph, inputs = self._patch.graph, set(self.inputs)
+        results = [graph.producer[var] for var in self.stored]
+        steps = graph.ancestors(results, lambda step: step in self._patch.steps or self._is_window(step, inputs))
+        equations = [step.rebuilt() for step in in_order(steps)]
+        # Identical layers share these, so the path of the first must go.
+        bare = [
+            e.replace(source_info=e.source_info.replace(name_stack=source_info_util.new_name_stack()))
+            for e in equations
+        ]
+        return jaxprs.as_function(bare, self.inputs, [*self.stored, *self.handed_back])
+
+    def _is_window(self, step: Any, inputs: set[Var]) -> bool:
+        return any(
+            var in self._patch.spans and var not in inputs and not self._patch.makes(var) for var in step.outputs
+        )
+
+    def equation(self, fused_when_undifferentiated: bool, axis_sizes: dict[Any, int]) -> JaxprEqn:
+        """Raises if the region's types differ from those of the steps."""
+        op, sources, again, types = self.op, self._sources, self._again, [var.aval for var in self.stored]
+        shape = op.call(self.operand_types, INTERPRETED).shape
+
+        def arranged(values: Sequence[Any]) -> Arrays:
+            given = {name: (values[index], to) for name, (index, to) in sources.items()}
+            return {name: jnp.reshape(value, to) for name, (value, to) in given.items() if value is not None}
+
+        def fused(*values: Any) -> list[jax.Array]:
+            return outputs(primitives.bind(op, arranged(values)), values)
+
+        def outputs(results: Arrays, values: Sequence[Any]) -> list[jax.Array]:
+            return [*map(_typed, results.values(), types), *(values[sources[name][0]] for name in again)]
+
+        def differentiated(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list, list]:
+            is_still = [isinstance(t, SymbolicZero) or t.dtype == jax.dtypes.float0 for t in tangents]
+            moving = arranged([None if still else t for t, still in zip(tangents, is_still, strict=True)])
+            wanted = [t for t in op.results if t.dtype != np.bool_] + [t for name, t in again.items() if name in moving]
+            results, moved = primitives.differentiate(op, arranged(values), moving, wanted)
+            primals, found = outputs(results, values), []
+            for operand, primal in zip((*op.results, *again.values()), primals, strict=True):
+                if operand.name in moved:
+                    whole = jnp.broadcast_to(moved[operand.name], operand.within(shape).stored_shape)
+                    found.append(_typed(whole, jax.typeof(primal)))
+                else:
+                    found.append(zero_from_primal(primal, symbolic_zeros=True))
+            return primals, found
+
+        def trace(function: Callable[..., Any]) -> Any:
+            with self._patch.norm.seed.equation.ctx.manager:
+                return jax.make_jaxpr(function, axis_env=list(axis_sizes.items()))(*(var.aval for var in self.inputs))
+
+        found = [aval.update(weak_type=False) for aval in trace(fused).out_avals[: len(types)]]
+        if found != types:
+            raise TypeError(f"its results would have the types {found}, not {types}")
+        function: Any = jax.custom_jvp(fused if fused_when_undifferentiated else self._as_it_was())
+        function.defjvp(differentiated, symbolic_zeros=True)
+        (equation,) = trace(function).eqns
+        return equation

@@ -1,0 +1,151 @@
+"""Rewrites a program with its regions fused, and records what became of each norm."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.fusion import building, cutting, finding, gains, growing
+from fusednorm.kernels.fusion.finding import Norm
+from fusednorm.kernels.fusion.frames import Frame
+from fusednorm.kernels.fusion.graph import OWN_NORM, REARRANGEMENTS, Graph, Step, in_order
+from fusednorm.kernels.fusion.growing import Patch
+from fusednorm.kernels.fusion.replacing import Replacement
+from fusednorm.kernels.ops.spec import Spec
+
+_TRANSPARENT = ("jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map", "closed_call")
+DIFFERENTIATED = "it is already differentiated; put fuse inside grad"
+
+
+@dataclasses.dataclass(frozen=True)
+class FoundNorm:
+    name: str  # The module path, or else the source line.
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    fused: bool  # Whether it runs as a kernel in training.
+    reason: str  # Why it was left to XLA, in training or else in inference, and what would change that.
+    kind: str = "rms_norm"
+    neighbours: tuple[str, ...] = ()
+    fused_in_inference: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    path: tuple[str, ...] = ()
+    obstacle: str | None = None
+    axis_sizes: tuple[tuple[Any, int], ...] = ()  # Of the manual mesh axes.
+
+
+class Rewriter:
+    def __init__(self, spec: Spec) -> None:
+        self._spec = spec
+        self._equations: dict[Any, Any] = {}
+        self.found: list[FoundNorm] = []
+
+    def rewritten(self, jaxpr: Any, place: _Place = _Place()) -> Any:
+        """The same object if nothing in it is fused."""
+        graph, changed = Graph(jaxpr), False
+        norms = {norm.seed: norm for norm in finding.norms(graph)}
+        done: dict[Step, FoundNorm] = {}
+        for step in in_order(graph.steps - {graph.end}):
+            if step in norms:
+                if step not in done:
+                    changed |= self._fuse(graph, norms[step], list(norms.values()), place, done)
+                self.found.append(done[step])
+            else:
+                changed |= self._rewrite_inside(step, place)
+        return graph.as_jaxpr() if changed else jaxpr
+
+    def _rewrite_inside(self, step: Step, place: _Place) -> bool:
+        holders = {name: value if isinstance(value, tuple) else (value,) for name, value in step.params.items()}
+        holders = {name: values for name, values in holders.items() if values and all(map(jaxprs.is_jaxpr, values))}
+        if not holders or step.is_elementwise:
+            return False
+        obstacle = DIFFERENTIATED if finding.is_differentiated(step) else place.obstacle
+        if step.name not in _TRANSPARENT:
+            obstacle = f"it is inside a {step.name.removesuffix('_call')}; apply fuse to the function in there"
+        manual = step.params.get("newly_manual_axes", step.params.get("manual_axes", ()))
+        sizes = tuple((name, step.params["mesh"].shape[name]) for name in manual)
+        inner = _Place((*place.path, *finding.path_of(step)), obstacle, place.axis_sizes + sizes)
+        new = {name: tuple(self.rewritten(jaxpr, inner) for jaxpr in values) for name, values in holders.items()}
+        if all(a is b for name in new for a, b in zip(new[name], holders[name], strict=True)):
+            return False
+        params = {name: values if isinstance(step.params[name], tuple) else values[0] for name, values in new.items()}
+        step.equation = step.equation.replace(params=step.params | params)
+        return True
+
+    def _may_join(self, step: Step) -> bool:
+        """A norm of ours that forces an implementation keeps it."""
+        if step.name != OWN_NORM:
+            return True
+        op, spec = step.params["op"], self._spec
+        forced = op.spec.implementation or ("triton" if op.spec.interpret else None)
+        is_free = forced is None or (forced == "triton" and spec.needs_kernel and op.spec.interpret == spec.interpret)
+        dtypes = {t.dtype.name for t in op.operands + op.results}
+        return bool(op.region.plain) and is_free and not op.spec.differentiated and dtypes <= set(gains.PLAIN_DTYPES)
+
+    def _region(self, graph: Graph, norm: Norm) -> tuple[Patch, building.Formulas] | None:
+        """Where no pieces fit, it tries again without the rearrangements before the norm, and then without any."""
+        rules: list[Callable[[Step, bool], bool]] = [
+            lambda step, follows: True,
+            lambda step, follows: follows or not _rearranges(step),
+            lambda step, follows: not _rearranges(step),
+        ]
+        for rule in rules:
+            allows = lambda step, follows: self._may_join(step) and rule(step, follows)  # noqa: B023, E731
+            if (largest := growing.grow(graph, norm, Frame(norm.shape, norm.axes), allows)) is None:
+                return None
+            patch = cutting.cut(largest)
+            if formulas := building.formulas(patch, cutting.stored(patch)):
+                return patch, formulas
+        return None
+
+    def _fuse(self, graph: Graph, norm: Norm, norms: list[Norm], place: _Place, done: dict[Step, FoundNorm]) -> bool:
+        def record(each: Norm, reason: str | None, **fields: Any) -> None:
+            name = "/".join((*place.path, *finding.path_of(each.seed))) or finding.source_line(each.seed)
+            fields.setdefault("fused", False)
+            done[each.seed] = FoundNorm(
+                name, each.shape, each.x.aval.dtype, reason=reason or "", kind=each.kind, **fields
+            )
+
+        def leave(reason: str) -> bool:
+            if norm.seed.name == OWN_NORM and reason != DIFFERENTIATED:  # It is a kernel by itself.
+                in_training, in_inference = gains.of_own_norm(norm.seed)
+                record(norm, in_training or in_inference, fused=not in_training, fused_in_inference=not in_inference)
+            else:
+                record(norm, reason)
+            return False
+
+        obstacle = DIFFERENTIATED if finding.is_differentiated(norm.seed) else place.obstacle
+        if reason := obstacle or gains.obstacle(norm, self._spec):
+            return leave(reason)
+        if norm.seed not in graph.steps or not self._may_join(norm.seed) or not (found := self._region(graph, norm)):
+            return leave("something between its sum and its scaling is not arithmetic along the row")
+        patch, formulas = found
+        inside = [each for each in norms if each.scaling in patch.steps and each.seed in patch.steps]
+        before, after = gains.neighbours(patch, inside)
+        name = "_".join([*before, *(each.kind for each in inside), *after])
+        replacement = Replacement(patch, formulas, name, self._spec)
+        is_alone = not replacement.handed_back and all(step.is_reshape for step in patch.steps - {norm.seed})
+        if norm.seed.name == OWN_NORM and is_alone and not self._spec.needs_kernel:
+            return leave("it has no neighbours")
+        if reason := gains.no_kernel(replacement):
+            return leave(reason)
+        in_inference = gains.none_undifferentiated(replacement)
+        if (key := replacement.key) not in self._equations:
+            try:
+                self._equations[key] = replacement.equation(not in_inference, dict(place.axis_sizes))
+            except Exception as error:
+                return leave(f"its arrays' types don't suit a kernel ({str(error).splitlines()[0]})")
+        equation = self._equations[key].replace(source_info=norm.seed.equation.source_info)
+        outputs = [*replacement.stored, *replacement.handed_back]
+        graph.replace(equation, replacement.inputs, outputs, replacement.users, norm.seed)
+        for each in inside:
+            record(each, in_inference, fused=True, neighbours=(*before, *after), fused_in_inference=not in_inference)
+        return True
+
+
+def _rearranges(step: Step) -> bool:
+    return step.name in REARRANGEMENTS

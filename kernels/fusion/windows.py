@@ -1,0 +1,45 @@
+"""Lets a kernel read a slice where it lies, as Q in a fused QKV projection. XLA would copy it out first."""
+
+import math
+from typing import NamedTuple
+
+from fusednorm.kernels.fusion.graph import SLICES, Step, Var
+from fusednorm.kernels.fusion.growing import Patch
+from fusednorm.kernels.ops.operands import Shape, Window
+
+_ALIGNMENT = 16  # Bytes. An unaligned window would cost narrow loads on every row.
+
+
+class Source(NamedTuple):
+    """Where an operand comes from."""
+
+    var: Var
+    shape: Shape  # At the frame's rank.
+    window: Window | None = None
+
+
+def _sliced_along(step: Step, var: Var) -> tuple[int, int] | None:
+    """The one dimension that the step cuts, and where `var` starts along it."""
+    if step.name != "slice":
+        sizes = step.params.get("sizes") or [1] * len(step.outputs)
+        return step.params["axis"], int(sum(sizes[: step.outputs.index(var)]))
+    cut = [d for d, size in enumerate(step.inputs[0].aval.shape) if size != var.aval.shape[d]]
+    is_simple = len(cut) == 1 and set(step.params["strides"] or ()) <= {1}
+    return (cut[0], int(step.params["start_indices"][cut[0]])) if is_simple else None
+
+
+def source_of(patch: Patch, var: Var) -> Source:
+    frame, step = patch.frame, patch.graph.producer.get(var)
+    shape = frame.operand_shape(var, patch.span(var))
+    fills_rows = frame.is_wide(var, patch.span(var)) and set(frame.along) <= set(patch.span(var))
+    if step is None or step.name not in SLICES or not fills_rows or not (found := _sliced_along(step, var)):
+        return Source(var, shape)
+    (dimension, start), whole = found, step.inputs[0].aval.shape
+    start, extent = start * math.prod(whole[dimension + 1 :]), math.prod(whole[dimension:])
+    for axis in range(frame.axes[0] + 1):
+        inner = math.prod(shape[axis + 1 :])
+        aligned = math.gcd(start, extent) * var.aval.dtype.itemsize % _ALIGNMENT == 0
+        if math.prod(shape[:axis]) == math.prod(whole[:dimension]) and aligned and math.gcd(start, extent) % inner == 0:
+            window = Window(axis, start // inner, shape[axis], extent // inner)
+            return Source(step.inputs[0], (*shape[:axis], window.whole, *shape[axis + 1 :]), window)
+    return Source(var, shape)
