@@ -46,14 +46,14 @@ class Launch:
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     constants: Constants
-    # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
-    fuses_multiply_add: bool = True
+    options: dict[str, Any]  # For the compiler.
     overwrites: tuple[int, int] | None = None  # An input, and the output that takes its memory.
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
     """In order. A gradient that is larger than its result holds partial sums, for the caller to add up."""
     geometry, formula = Geometry.of(call), plans.formula_of(call)
+    plan = plans.for_few_rows(call, plan) if call.kind == "backward" else plan
     tiles, segments = math.ceil(geometry.rows / plan.tile_rows), math.ceil(geometry.width / plan.segment)
     if call.kind == "forward":
         return [_Launcher(call, plan, formula, "forward").launch(call.operands, call.results, tiles)]
@@ -242,8 +242,10 @@ class _Launcher:
         )
         text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups))
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
+        # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
         finds_maximum = call.kind == "backward" and any(each.maxima for each in plans.formula_of(call).rounds)
         arrays = tuple(inputs), tuple(outputs)
-        return Launch(
-            self.name, text, programs, plan, sizes, *arrays, constants, not finds_maximum, self._overwrites(*arrays)
-        )
+        options: dict[str, Any] = {"enable_fp_fusion": not finds_maximum}
+        if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:
+            options["maxnreg"] = 255  # Or ptxas may spill a little to make room for programs that never come.
+        return Launch(self.name, text, programs, plan, sizes, *arrays, constants, options, self._overwrites(*arrays))

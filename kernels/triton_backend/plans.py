@@ -112,7 +112,7 @@ class _Planner:
         self.waiting = sum(t.column_bytes for t in self.activations if t.name not in in_rounds) / 4
         self.shared = max(1, sum(t.pieces for t in call.operands if t.is_parameter)) * self.word
         # Transcendental functions need temporaries, of which the plain norms have next to none.
-        self.room = 1.0 if all(v.op not in _COSTLY for v in in_order(formula.results)) else 0.8
+        self.is_costly = any(value.op in _COSTLY for value in in_order(formula.results))
         # How much more a column takes than in a plain norm.
         gradients = sum(t.pieces for t in call.results if t.is_parameter)
         kept = self.derived + self.shared + gradients * self.word if self.backward else self.derived + self.waiting
@@ -133,23 +133,25 @@ class _Planner:
             # LayerNorm's extra sums leave no room for another input, or for masks on both rows and columns.
             two_masks = plan.tile_rows > 1 and plan.segment != self.call.width
             budget = 184.0 if self.is_centered and (self.waiting or two_masks) else 192.0
+            if plan.recompute and not self.call.region.plain:  # It works all its values out again at once.
+                budget *= 0.63 if self.is_costly else 0.72
         else:
             held, budget = self.derived + self.waiting + extra, 48 if plan.warps == 16 else 160
         if not (self.aligned and self.contiguous):
             budget *= 0.7  # Every element has a register of its own, or every thread the statistics of several rows.
-        return held * plan.elements_per_thread <= budget * self.room
+        return held * plan.elements_per_thread <= budget * (0.95 if self.is_costly else 1)
 
-    def tile(self, row_threads: int, elements: int) -> Plan:
+    def tile(self, row_threads: int, elements: int, vector: int) -> Plan:
         """`row_threads` on each row, with as many blocks as the width takes, and rows for about `elements` a thread."""
         width = self.call.width
         if self.contiguous:
-            block = min(row_threads * self.vector, next_power_of_two(width))
+            block = min(row_threads * vector, next_power_of_two(width))
             threads = max(_LEAST_THREADS, row_threads)
-            rows = threads * self.vector // block
+            rows = threads * vector // block
         else:  # Here a thread's 16 bytes run across rows.
-            rows = min(_STRIDED_THREADS * self.vector, self.most_rows)
-            block = min(row_threads * max(1, self.vector // rows), next_power_of_two(width))
-            threads = max(_LEAST_THREADS, block * rows // self.vector)
+            rows = min(_STRIDED_THREADS * vector, self.most_rows)
+            block = min(row_threads * max(1, vector // rows), next_power_of_two(width))
+            threads = max(_LEAST_THREADS, block * rows // vector)
         blocks = math.ceil(width / block)
         while 2 * rows * block * blocks <= elements * threads and (self.contiguous or rows < self.most_rows):
             rows *= 2
@@ -163,7 +165,11 @@ class _Planner:
             # Two programs on an SM would write partial sums worth over 6% of a 64 MB step. One adds its two first.
             plan = dataclasses.replace(plan, tile_rows=2, warps=8)
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
-        load = plan.elements_per_thread * self.word * self.weight / self.room if self.contiguous else math.inf
+        load = (
+            plan.elements_per_thread * self.word * self.weight * (1 + self.is_costly / 4)
+            if self.contiguous
+            else math.inf
+        )
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
         plan = self.staged(dataclasses.replace(plan, programs_per_sm=programs))
         return dataclasses.replace(plan, recompute=int(self.aligned and not self.fits(plan)))
@@ -172,52 +178,51 @@ class _Planner:
         tile_bytes = plan.tile_rows * plan.segment * max(1, sum(t.column_bytes for t in self.streamed))
         # Three times bandwidth x latency, which is 16 KiB an SM on an H100, less on an A100 and twice that on a B200.
         wanted = (96 if self.call.gpu.compute_capability in (100, 103) else 48) * 1024
-        buffers = min(
-            1 + math.ceil(wanted / (plan.programs_per_sm * tile_bytes)), 8
-        )  # One is in use as the others fill.
+        # One is in use as the others fill.
+        buffers = min(1 + math.ceil(wanted / (plan.programs_per_sm * tile_bytes)), 8)
         turns = max(t.interleaved for t in self.call.tensors.values())
         scratch = 2048 + plan.tile_rows * plan.block * turns * 4 * self.word  # For reductions, and changes of layout.
         buffers = min(buffers, (self.call.gpu.shared_memory // plan.programs_per_sm - scratch) // tile_bytes)
         # Asynchronous copies need aligned addresses, and a single buffer overlaps nothing.
         return dataclasses.replace(plan, stages=buffers + 1 if self.aligned and buffers > 1 else 1)
 
+    def tiles(self, elements: int) -> Iterator[Plan]:
+        """A region's backward may hold so much for a column that it is better off with half an access at a time."""
+        halves = self.backward and self.contiguous and not self.call.region.plain and self.vector > 1
+        for vector, power in itertools.product(
+            (self.vector, self.vector // 2)[: 1 + halves], range(self.most_threads.bit_length())
+        ):
+            tile = self.tile(1 << power, elements, vector)
+            fills_threads = tile.blocks == 1 or tile.tile_rows * tile.block >= tile.threads * vector
+            if tile.threads <= self.most_threads and tile.blocks <= _MOST_BLOCKS and fills_threads:
+                yield tile
+
     def resident(self, elements: int) -> Iterator[Plan]:
         """The plans that hold whole rows in registers."""
-        for power in range(self.most_threads.bit_length()):
-            plan = self.pipelined(self.tile(1 << power, elements))
-            fills_threads = plan.blocks == 1 or plan.tile_rows * plan.block >= plan.threads * self.vector
-            if plan.threads <= self.most_threads and plan.blocks <= _MOST_BLOCKS and fills_threads and self.fits(plan):
-                yield plan
+        return filter(self.fits, map(self.pipelined, self.tiles(elements)))
 
     def looped(self, threads: int, blocks: int) -> Plan:
-        one_block = self.tile(threads if self.contiguous else threads // _STRIDED_THREADS, 0)
+        one_block = self.tile(threads if self.contiguous else threads // _STRIDED_THREADS, 0, self.vector)
         return self.pipelined(dataclasses.replace(one_block, blocks=blocks))
 
     def shortcomings(self, plan: Plan) -> tuple[float, ...]:
         """The worst first."""
         lanes_used = plan.lanes_used(self.call.width)
         splits_lines = self.contiguous and plan.blocks > 1 and plan.block < _CACHE_LINE_THREADS * self.vector
+        redoes_much = bool(plan.recompute) and not self.call.region.plain  # A plain norm has little to work out again.
+        is_narrow = self.contiguous and plan.tile_rows * plan.block < plan.threads * self.vector
         unusual = abs(math.log(plan.elements_per_thread / self.usual_elements))
         # Small programs wait less at barriers, and with one row for each thread no parameter is loaded twice.
-        redoes_much = bool(plan.recompute) and not self.call.region.plain  # A plain norm has little to work out again.
-        return (
-            max(0, _LEAST_LANES_USED - lanes_used),
-            splits_lines,
-            redoes_much,
-            unusual,
-            plan.warps,
-            -lanes_used,
-            -plan.blocks,
-        )
+        faults = max(0, _LEAST_LANES_USED - lanes_used), splits_lines, redoes_much, is_narrow
+        return *faults, unusual, plan.warps, -lanes_used, -plan.blocks
 
     def best(self) -> Plan:
         """The order of a row's sums depends on how threads share the row. So that is chosen by the arrays' roles, and
         not by which of them vary by row: with one token, a per-sample scale looks per token.
         """
         by_role = _Planner(self.call, by_role=True)
-        if chosen := min(by_role.resident(self.usual_elements), key=self.shortcomings, default=None):
-            tiles = (self.tile(1 << power, self.usual_elements) for power in range(self.most_threads.bit_length()))
-            return self.pipelined(next(tile for tile in tiles if tile.block == chosen.block))
+        if tiles := [tile for tile in self.tiles(self.usual_elements) if by_role.fits(by_role.pipelined(tile))]:
+            return self.pipelined(min(tiles, key=lambda tile: self.shortcomings(by_role.pipelined(tile))))
         # Few large programs keep the forward's rows in L2 for their second reading.
         blocks = max(1, int((2 if self.contiguous or not self.backward else 4) / self.weight))
         return self.looped(128 if self.backward else 512 if self.weight <= 4 else 256, blocks)
@@ -258,6 +263,27 @@ def candidates(call: Call) -> Iterator[Plan]:
     """The built-in plan, then others worth timing."""
     planner = _Planner(call)
     return itertools.chain([planner.best()], planner.published(), planner.alternatives())
+
+
+def for_few_rows(call: Call, plan: Plan) -> Plan:
+    """Joins an SM's programs into one where their partial sums would be a real share of the backward's bytes.
+
+    That is the fewest partial sums that keep every SM busy. Threads share a row as before, so its bits don't change.
+    """
+    geometry = Geometry.of(call)
+    summed = sum(t.pieces for t in call.results if t.is_wide and geometry.sums_over_rows(t))
+    written = call.gpu.sm_count * plan.programs_per_sm * summed * call.width * call.spec.compute_dtype.itemsize
+    share = 2 * written / sum(t.nbytes for t in call.tensors.values())
+    factor = 1 << (min(plan.programs_per_sm, max(1, 8 // plan.warps)).bit_length() - 1)
+    if share <= (0.03 if call.region.plain else 0.01) or geometry.row_class or plan.segment < call.width:
+        return plan
+    joined = dataclasses.replace(plan, tile_rows=plan.tile_rows * factor, warps=plan.warps * factor, programs_per_sm=1)
+    planner = _Planner(call)
+    return (
+        planner.staged(joined)
+        if geometry.rows >= joined.tile_rows * call.gpu.sm_count and planner.fits(joined)
+        else plan
+    )
 
 
 def plan_for(call: Call) -> Plan:

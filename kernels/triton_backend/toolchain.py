@@ -52,7 +52,9 @@ def kernel_of(source: str, name: str) -> Any:
 
 def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
     # One stage, so that only the loop that asks for it is pipelined.
-    options = {"num_warps": launch.plan.warps, "num_stages": 1, "enable_fp_fusion": launch.fuses_multiply_add}
+    options = {"num_warps": launch.plan.warps, "num_stages": 1, **launch.options}
+    if not is_new_jax_triton():
+        options.pop("maxnreg", None)
     if is_new_jax_triton() and gpu.compute_capability in _PTX_VERSIONS:
         options["ptx_version"] = _PTX_VERSIONS[gpu.compute_capability]
     return options
