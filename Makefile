@@ -33,6 +33,8 @@ endif
 test-slow: $(INSTALLED)
 	$(VENV)/bin/python -m pip install -q -e '.[examples]'
 	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
+	$(VENV)/bin/python -m pip install -q --upgrade --no-deps --no-compile --target $(VENV)/others -r .ci/versions/others.txt
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/others $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m others
 
 lint: $(INSTALLED)
 	$(VENV)/bin/python -m pip install -q ruff mypy import-linter

@@ -21,6 +21,7 @@ if HAS_GPU:
     KERNELS["triton-gpu"] = {"implementation": "triton"}
 if HAS_GPU and HAS_PALLAS:
     KERNELS["pallas-gpu"] = {"implementation": "pallas"}
+TRITON_KERNELS = {name: backend for name, backend in KERNELS.items() if backend["implementation"] == "triton"}
 EVERY = {"reference": REFERENCE} | KERNELS
 GENERAL = {name: backend for name, backend in EVERY.items() if backend["implementation"] != "pallas"}
 

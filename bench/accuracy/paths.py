@@ -3,19 +3,19 @@
 import contextlib
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-_PATH = re.compile(r": (\w+(?: interpreted)?), because ")
+_PATH = re.compile(r"(\w+) of \w+\[[^]]*\]: (\w+(?: interpreted)?), because ")
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[list[str]]:
+def recorded(kinds: Sequence[str] = ("forward", "tangent", "backward", "norm")) -> Iterator[list[str]]:
     """Gains an entry, such as "triton" or "xla", for each call that is lowered meanwhile."""
     paths: list[str] = []
 
     class Recorder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            paths.extend(_PATH.findall(record.getMessage())[:1])
+            paths.extend(path for kind, path in _PATH.findall(record.getMessage())[:1] if kind in kinds)
 
     logger, recorder = logging.getLogger("fusednorm"), Recorder()
     level, propagate = logger.level, logger.propagate

@@ -1,8 +1,8 @@
-"""Norms with their neighbours, as real models write them. None of this knows of fusednorm."""
+"""Norms with their neighbours, as real models write them. The functions know nothing of fusednorm."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -10,11 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fusednorm import fuse
+from fusednorm.bench.accuracy import Error
+from fusednorm.bench.workloads import shapes
+from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Arrays, Shape
+from fusednorm.kernels.ops.spec import Call
 
 F32 = jnp.float32
 HEAD = 128
 _SAMPLES = 4  # Where they divide the rows.
+_ROUNDINGS = 1.0  # Relative L2 error, in epsilons of the coarsest dtype. One rounding costs about a fifth of one.
 Types = dict[str, jax.ShapeDtypeStruct]
 
 
@@ -61,6 +67,36 @@ class Neighbourhood:
 
         return {name: draw(name, struct) for name, struct in types.items()}
 
+    def errors(self, found: Any, inputs: Mapping[str, Any], cotangents: Any) -> dict[str, Error]:
+        """Of what a `training_step` found, against the unfused function in float64 on the same rounded inputs."""
+
+        def wide(tree: Any) -> Any:
+            return jax.tree.map(
+                lambda a: np.asarray(a, np.float64) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
+            )
+
+        def widened(**arguments: Any) -> Any:
+            return jax.tree.map(lambda y: y.astype(np.float64), self.function(**arguments))
+
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            results, gradients = jax.jit(training_step(widened, all_gradients=True))(wide(inputs), wide(cotangents))
+        pairs = {
+            f"y{i or ''}": pair for i, pair in enumerate(zip(*map(jax.tree.leaves, (found[0], results)), strict=True))
+        }
+        pairs |= {f"d{name}": (gradient, gradients[name]) for name, gradient in found[1].items()}
+        coarsest = max(float(jnp.finfo(got.dtype).eps) for got, _ in pairs.values() if got.dtype.itemsize > 1)
+        return {
+            name: Error(_distance(got, want), _ROUNDINGS * max(coarsest, 1e-5) if got.dtype.itemsize > 1 else 0.05)
+            for name, (got, want) in pairs.items()
+        }
+
+    def calls(self, types: Types, gpu: Gpu) -> list[Call]:
+        """The distinct forwards and backwards of a fused training step."""
+        step = training_step(fuse(self.function, implementation="triton"))
+        return list(
+            dict.fromkeys(shapes.calls_in(jax.make_jaxpr(step)(types, jax.eval_shape(self.function, **types)), gpu))
+        )
+
     def least_bytes(self, types: Types) -> dict[str, int]:
         first = types[self.arguments[0]]
         tensor = first.size * first.dtype.itemsize // (3 if "qkv" in types else 1)
@@ -78,7 +114,11 @@ class Neighbourhood:
 CONSTANTS = ("cos", "sin", "part_cos", "part_sin", "keep", "factor")  # Training takes no gradient for these.
 
 
-def training_step(function: Callable[..., Any]) -> Callable[[Arrays, Any], Any]:
+def _distance(got: Any, want: Any) -> float:
+    return float(np.linalg.norm(np.asarray(got, np.float64) - np.asarray(want)) / np.linalg.norm(np.asarray(want)))
+
+
+def training_step(function: Callable[..., Any], all_gradients: bool = False) -> Callable[[Arrays, Any], Any]:
     """From the arguments and the results' cotangents. The barrier stands for the rest of a model."""
 
     def step(arguments: Arrays, cotangents: Any) -> Any:
@@ -87,6 +127,8 @@ def training_step(function: Callable[..., Any]) -> Callable[[Arrays, Any], Any]:
         results, pull = jax.vjp(lambda moving: function(**moving, **constants), moving)
         results, cotangents = jax.lax.optimization_barrier((results, cotangents))
         gradients = pull(cotangents)[0]
+        if all_gradients:
+            return results, gradients
         # XLA would copy an array that is returned twice, or that is an argument.
         distinct = {id(gradient): name for name, gradient in reversed(gradients.items())}
         given = set(map(id, jax.tree.leaves(cotangents)))

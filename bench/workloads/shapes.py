@@ -101,5 +101,9 @@ def calls(case: Case, gpu: Gpu) -> dict[str, Call]:
     """The "forward" and the "backward" of a training step, as a back end gets them."""
     with jax.enable_x64(case.uses_f64):
         jaxpr = jax.make_jaxpr(training_step(accuracy.forward(case)))(structs(case))
+    return {call.kind: call for call in calls_in(jaxpr, gpu)}
+
+
+def calls_in(jaxpr: Any, gpu: Gpu) -> list[Call]:
     fused = [equation for equation in jaxpr.eqns if equation.primitive.name.startswith("fusednorm_")]
-    return {e.params["op"].kind: e.params["op"].call([v.aval for v in e.invars], gpu) for e in fused}
+    return [equation.params["op"].call([var.aval for var in equation.invars], gpu) for equation in fused]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import jax
 
 from fusednorm.kernels import compat
+from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fusion import elementwise
 from fusednorm.kernels.fusion.finding import Norm
 from fusednorm.kernels.fusion.graph import Step, Var, in_order
@@ -70,7 +71,9 @@ def _word(patch: Patch, step: Step) -> str | None:
     activations = [var for var in step.variables if patch.is_activation(var) and not _is_broadcast(patch, var)]
     if not activations:
         return None
-    name = step.params["name"] if step.name == "custom_jvp_call" else step.name
+    name = (
+        jaxprs.opened(step.params["call_jaxpr"]).debug_info.func_name if step.name == "custom_jvp_call" else step.name
+    )
     if step.function in elementwise.ACTIVATIONS or name in elementwise.ACTIVATIONS:
         return step.function if step.function in elementwise.ACTIVATIONS else name
     if step.name == "convert_element_type" and step.outputs[0].aval.dtype.name in elementwise.EIGHT_BIT_FLOATS:

@@ -1,0 +1,91 @@
+"""Compares a fused function with the function itself, and makes sure that kernels ran."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusednorm import fuse
+from fusednorm.bench.accuracy import paths
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import traffic
+from tests.flax_layers.support import equations
+
+INTERPRETED = {"implementation": "triton", "interpret": True}
+
+
+def normal(*shape, seed=0, dtype="float32"):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def rms(x, scale=1.0):
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale
+
+
+def is_float(leaf):
+    return jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def with_gradients(function):
+    """The results, and the gradient of each floating argument for fixed cotangents."""
+
+    def both(*arguments):
+        results, pull = jax.vjp(function, *arguments)
+        leaves, tree = jax.tree.flatten(results)
+        cotangents = [
+            normal(*y.shape, seed=100 + i, dtype=y.dtype) if is_float(y) else np.zeros(y.shape, jax.dtypes.float0)
+            for i, y in enumerate(leaves)
+        ]
+        return results, [g for g in jax.tree.leaves(pull(tree.unflatten(cotangents))) if g.dtype != jax.dtypes.float0]
+
+    return both
+
+
+def assert_close(got, want, tolerance=3e-5, floor=0.0):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(want), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+        a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+        assert np.linalg.norm(a - b) <= tolerance * (np.linalg.norm(b) + floor), path
+
+
+def regions(function, *arguments):
+    """The name of each region that `function` binds."""
+    found = (e.params["op"] for e in equations(function, *arguments) if e.primitive.name == "fusednorm_forward")
+    return [op.region.name for op in found if not op.region.plain]
+
+
+def run_on_kernels(function, *arguments):
+    """Fails if any forward or backward took the reference."""
+    with paths.recorded(kinds=("forward", "backward")) as taken:
+        results = jax.jit(lambda *arguments: function(*arguments))(*arguments)
+    assert taken and all(path.startswith("triton") for path in taken), taken
+    return results
+
+
+def check(function, *arguments, names=None, tolerance=3e-5, transform=with_gradients, backend=INTERPRETED):
+    fused = fuse(function, **backend)
+    assert names is None or regions(fused, *arguments) == names
+    assert_close(run_on_kernels(transform(fused), *arguments), jax.jit(transform(function))(*arguments), tolerance)
+
+
+def count(function, *arguments):
+    return traffic.count(offline.compile_for(function, *arguments))
+
+
+def training(function):
+    """From the arguments and the cotangents."""
+
+    def step(arguments, cotangents):
+        results, pull = jax.vjp(function, *arguments)
+        results, cotangents = lax.optimization_barrier((results, cotangents))
+        return results, [g for g in jax.tree.leaves(pull(cotangents)) if g.dtype != jax.dtypes.float0]
+
+    return step
+
+
+def before_and_after(function, *arguments):
+    """Counted for an H100, in inference and in training."""
+    both = (function, fuse(function))
+    cotangents = jax.eval_shape(function, *arguments)
+    return [count(f, *arguments) for f in both], [count(training(f), arguments, cotangents) for f in both]

@@ -1,0 +1,269 @@
+"""Regions of every kind give what the function gives, through the interpreted kernels."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+
+import fusednorm
+from fusednorm import fuse
+from tests.backends import TRITON_KERNELS, over
+from tests.kernels.fusion.support import (
+    INTERPRETED,
+    assert_close,
+    check,
+    normal,
+    regions,
+    rms,
+    run_on_kernels,
+    with_gradients,
+)
+
+X, Z, SCALE = normal(2, 5, 32), normal(2, 5, 32, seed=1), normal(32)
+UNARY = {
+    **{name: getattr(jax.nn, name) for name in ("relu", "silu", "gelu", "sigmoid", "softplus", "mish", "elu", "relu6")},
+    **{name: getattr(jnp, name) for name in ("tanh", "abs", "negative", "expm1", "square")},
+    "exact gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "leaky": jax.nn.leaky_relu,
+    "erf": lax.erf,
+    "log": lambda x: jnp.log(1 + x * x),
+    "clip": lambda x: jnp.clip(x, -0.7, 0.9),
+    "clamp": lambda x: lax.clamp(-0.7, x, 0.9),
+    "power": lambda x: (jnp.abs(x) + 1) ** 1.3,
+    "inverse cube": lambda x: (2 + x * x) ** -3,
+    "sign": lambda x: x * jnp.sign(x) + jnp.where(jnp.isfinite(x) & ~(x > 9), 1.0, 0.0),
+    "detached": lambda x: x + lax.stop_gradient(x * x),
+    "centred": lambda x: x - x.mean(-1, keepdims=True),
+    "over the largest": lambda x: x / jnp.abs(x).max(-1, keepdims=True),
+    "softmax": jax.nn.softmax,
+    "halves swapped": lambda x: jnp.roll(x, x.shape[-1] // 2, -1),
+}
+BINARY = [
+    jnp.add,
+    jnp.subtract,
+    jnp.multiply,
+    jnp.maximum,
+    jnp.minimum,
+    lambda a, b: a / (2 + b * b),
+    lambda a, b: jnp.where(b > 0.1, a, a * b),
+]
+NORMS = [rms, jax.nn.standardize, fusednorm.layer_norm, fusednorm.rms_norm]
+
+
+@over(TRITON_KERNELS)
+@pytest.mark.parametrize("name", UNARY)
+def test_each_operation_joins_the_region(backend, name):
+    def function(x, scale):
+        return UNARY[name](rms(x, scale))
+
+    fused = fuse(function, **backend)
+    steps = {e.primitive.name for e in jax.make_jaxpr(fused)(X, SCALE).eqns}
+    assert steps <= {"custom_jvp_call", "reshape", "broadcast_in_dim"} and len(regions(fused, X, SCALE)) == 1
+    check(function, X, SCALE, backend=backend)
+
+
+def random_region(seed):
+    rng = random.Random(seed)
+    shape = (rng.choice([1, 2]), rng.choice([1, 3, 7]), rng.choice([6, 16, 40, 130]))
+    shapes = [shape, shape, shape[-1:], (shape[0], 1, shape[2]), (*shape[:2], 1), ()]
+    arrays = [normal(*s, seed=i + seed) for i, s in enumerate(shapes)]
+    kinds = [*rng.choices("ub", k=rng.randint(0, 2)), "n", *rng.choices("uubbn", k=rng.randint(0, 3))]
+    steps = [
+        (k, rng.choice({"u": list(UNARY.values()), "b": BINARY, "n": NORMS}[k]), rng.random(), rng.random() < 0.25)
+        for k in kinds
+    ]
+
+    def function(*values):
+        values, current, results = list(values), values[0], []
+        for kind, operation, choice, is_returned in steps:
+            if kind == "b":
+                others = [v for v in values if v is not current]
+                current = operation(current, others[int(choice * len(others))])
+            else:
+                current = operation(current + values[1] / 4 if kind == "n" else current)
+            values.append(current)
+            results += [current] * is_returned
+        return [*results, current]
+
+    return function, arrays
+
+
+@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 80))])
+def test_random_regions(seed):
+    function, arrays = random_region(seed)
+    got = run_on_kernels(with_gradients(fuse(function, **INTERPRETED)), *arrays)
+    assert_close(got, jax.jit(with_gradients(function))(*arrays), 2e-4, floor=1.0)  # Some gradients cancel to nothing.
+
+
+def rotated(x):
+    a, b = jnp.split(x, 2, -1)
+    return jnp.concatenate([-b, a], -1)
+
+
+def flux(x, table):
+    pairs = x.reshape(*x.shape[:-1], -1, 1, 2)
+    return (table[..., 0] * pairs[..., 0] + table[..., 1] * pairs[..., 1]).reshape(x.shape)
+
+
+def every_two(x):
+    return jnp.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+
+
+ROPES = {
+    "rotate_half": (lambda y, t: y * t + rotated(y) * t**2, (5, 32)),
+    "tables joined": (lambda y, t: y * jnp.concatenate([t, t], -1) + rotated(y) * jnp.tile(t, 2), (5, 16)),
+    "flux": (flux, (1, 5, 16, 2, 2)),
+    "every two": (lambda y, t: y + every_two(y) * jnp.repeat(t, 2, -1), (5, 16)),
+    "a quarter": (lambda y, t: jnp.concatenate([rotated(y[..., :8]) * t, y[..., 8:]], -1), (5, 8)),
+    "pairs of a half": (lambda y, t: jnp.concatenate([every_two(y[..., :16]) * t, y[..., 16:]], -1), (5, 16)),
+    "flipped halves": (lambda y, t: y * t + y.reshape(2, 5, 2, 16)[:, :, ::-1].reshape(y.shape), (32,)),
+}
+
+
+@pytest.mark.parametrize("norm", [rms, fusednorm.layer_norm], ids=["theirs", "ours"])
+@pytest.mark.parametrize(("rope", "table"), ROPES.values(), ids=ROPES)
+def test_rearranged_rows_are_one_region(norm, rope, table):
+    def function(x, scale, table):
+        return rope(norm(x, scale), table)
+
+    arguments = X, SCALE, normal(*table)
+    steps = [e.primitive.name for e in jax.make_jaxpr(fuse(function, **INTERPRETED))(*arguments).eqns]
+    assert [name for name in steps if name not in ("reshape", "broadcast_in_dim")] == ["custom_jvp_call"]
+    check(function, *arguments)
+
+
+W = normal(32, 32) / 6
+SHAPED = {
+    "reversed": lambda x, z, s: rms(x, s)[..., ::-1] * z,
+    "an odd slice": lambda x, z, s: rms(x, s)[..., 3:10] * 2,
+    "one column": lambda x, z, s: rms(x, s) * z[..., :1],
+    "some rows": lambda x, z, s: rms(x, s)[:, 1:] + z[:, :-1],
+    "rows reversed": lambda x, z, s: rms(x, s)[::-1] + z,
+    "joined before": lambda x, z, s: rms(jnp.concatenate([x, z], -1)),
+    "rotated before": lambda x, z, s: rms(rotated(x) * z, s),
+    "groups": lambda x, z, s: rms((x * jax.nn.silu(z)).reshape(2, 5, 4, 8)).reshape(x.shape) * s,
+    "an ensemble": lambda x, z, s: rms(x)[None] * z[:, :1, None] * s,
+    "through a matmul": lambda x, z, s: rms(x + z, s) * jax.nn.sigmoid(rms(x + z, s) @ W),
+    "gated by its own sum": lambda x, z, s: rms(x + z, s) * jax.nn.sigmoid((x + z) @ W),
+    "a residual stream": lambda x, z, s: x + rms(x, s) @ W + rms(x) @ W,
+    "statistics returned": lambda x, z, s: (rms(x, s), (x * x).mean(-1), rms(x, s) > 0),
+    "only a statistic": lambda x, z, s: (rms(x, s) * z).sum(-1),
+    "over the rows": lambda x, z, s: rms(x, s) - rms(x, s).mean(1, keepdims=True),
+    "a named result": lambda x, z, s: jnp.tanh(checkpoint_name(rms(x, s), "y")) * z,
+    "a barrier": lambda x, z, s: lax.optimization_barrier(rms(x, s)) * z,
+    "a vector": lambda x, z, s: rms(s) * 2,
+    "slices of one array": lambda x, z, s: [
+        rms(part, s) for part in jnp.split(jnp.concatenate([x, z, x], -1) @ jnp.eye(96), 3, -1)[1:]
+    ],
+    "slices of rows": lambda x, z, s: rms(lax.optimization_barrier(x)[:, 1:4], s),
+    "a table's rows": lambda x, z, s: rms(x) * z[0, 1] + z[1, 2],
+    "its own scale": lambda x, z, s: rms(x, x) + x,
+}
+
+
+@pytest.mark.parametrize("function", SHAPED.values(), ids=SHAPED)
+def test_shapes_and_paths_round_a_norm(function):
+    check(function, X, Z, SCALE)
+
+
+@pytest.mark.parametrize("width", [1001, pytest.param(20000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["mish", "over the largest", "halves swapped"])
+def test_rows_of_any_width(name, width):
+    width += width % 2 * (name == "halves swapped")
+    check(
+        lambda x, s, e: UNARY[name](rms(jax.nn.standardize(x, epsilon=e), s)),
+        normal(3, width),
+        normal(width),
+        np.float32(0.1),
+        tolerance=2e-4,
+    )
+
+
+def test_masks_and_integers_are_operands():
+    check(
+        lambda x, keep, n: rms(jnp.where(keep, x, 0)) * n.astype(x.dtype),
+        X,
+        Z > -1,
+        np.int8(Z * 3),
+        names=["mask_rms_norm_gate"],
+    )
+
+
+def test_f64(x64):
+    check(lambda x, s: jax.nn.gelu(rms(x, s) + 0.1), np.float64(X), np.float64(SCALE), tolerance=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_cast_rounds_and_overflows_as_xlas_does(dtype):
+    factors = np.float32([1e-7, 1e-3, 0.3, 3.1, 448, 463, 465, 57344, 61000, 62000, 1e5, np.inf, np.nan, 0, 17, 19])
+    factors = np.concatenate([factors, -factors])
+
+    def function(x, factors):
+        y = (x * lax.rsqrt((x * x).mean(-1, keepdims=True)) * factors).astype(dtype)
+        return y, y.astype(jnp.float32) * 2
+
+    y, doubled = run_on_kernels(fuse(function, **INTERPRETED), np.ones((2, 32), np.float32), factors)
+    with np.errstate(over="ignore"):
+        want = np.float32(factors.astype(jnp.dtype(dtype)))
+    np.testing.assert_array_equal(np.float32(y[0]), want)
+    np.testing.assert_array_equal(doubled[0], 2 * want)
+
+
+@pytest.mark.parametrize("bits", [(8, 7), (5, 10), (4, 3), (5, 23)], ids=str)
+def test_reduce_precision(bits):
+    def function(x, factors):
+        return lax.reduce_precision(x * lax.rsqrt((x * x).mean(-1, keepdims=True)) * factors, *bits)
+
+    arguments = np.ones((2, 32), np.float32), SCALE * np.logspace(-8, 6, 32, dtype=np.float32)
+    np.testing.assert_array_equal(run_on_kernels(fuse(function, **INTERPRETED), *arguments), function(*arguments))
+
+
+def test_the_backward_reads_the_stored_sum_and_the_forward_normalizes_it_rounded():
+    def function(x, r):
+        h = x + r
+        return h, rms(h.astype(jnp.float32))
+
+    x, r = X.astype(jnp.bfloat16), Z.astype(jnp.bfloat16)
+    (h, y), pull = jax.vjp(fuse(function, **INTERPRETED), x, r)
+    (saved,) = (leaf for leaf in jax.tree.leaves(pull) if leaf.ndim)
+    np.testing.assert_array_equal(saved, h)
+    assert_close(y, rms(np.float32(h)), 1e-6)
+
+
+def test_a_custom_jvp_keeps_its_rule_to_the_third_order():
+    @jax.custom_jvp
+    def rounded(x):
+        return jnp.round(x)
+
+    rounded.defjvp(lambda primals, tangents: (rounded(*primals), tangents[0] * rounded(*primals) * primals[0]))
+
+    def third(function):
+        def along(f):
+            return lambda x: jax.jvp(f, (x,), (Z,))[1]
+
+        return along(along(jax.grad(lambda x: (function(x) ** 2).sum())))
+
+    check(lambda x: rounded(rms(x)), X, names=["rms_norm"], transform=third, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("width", [64, 384])
+def test_a_rows_bits_do_not_depend_on_its_batch(width):
+    fused = fuse(lambda x, s: jax.nn.silu(rms(x + 1, s)), **INTERPRETED)
+
+    def step(rows):
+        x = normal(70, width)[:rows]
+        y, pull = jax.vjp(fused, x, normal(width))
+        return y[0], pull(x)[0][0]
+
+    jax.tree.map(np.testing.assert_array_equal, step(1), step(70))
+
+
+def test_the_source_can_be_printed_and_reads_like_its_formula(caplog):
+    with caplog.at_level("DEBUG", "fusednorm"):
+        fuse(lambda x, z: rms(x, 7.25) * jax.nn.silu(z), **INTERPRETED)(X, Z)
+    assert "def fusednorm_rms_norm_silu_gate_forward(" in caplog.text
+    assert "y = x * ops.rsqrt(row_sum / 32.0 + " in caplog.text and "(x2 * ops.logistic(x2))" in caplog.text
