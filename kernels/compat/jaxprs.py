@@ -1,5 +1,6 @@
 """Taking jaxprs apart and putting them together. JAX 0.12 has one class where earlier releases have two."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,3 +32,12 @@ def as_function(equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: S
     info = DebugInfo("fusednorm", "region", None, None)
     jaxpr = Jaxpr([], list(inputs), list(outputs), list(equations), effects, info)
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, [], *arrays)
+
+
+def tracking_variation(avals: Sequence[Any]) -> contextlib.AbstractContextManager:
+    """As inside a `shard_map`, if any of those arrays varies over its axes."""
+    if not any(aval.manual_axis_type.varying for aval in avals):
+        return contextlib.nullcontext()
+    from jax._src.config import _check_vma
+
+    return _check_vma(True)

@@ -93,7 +93,7 @@ class _Builder:
         operand = self._described(var, "y", "activation", self._turns(var))
         if not frame.is_wide(var, self._patch.span(var)):
             operand = operand._replace(role="scalar", broadcast=frame.axes)
-        elif self._patch.span(var) != frame.whole:
+        elif not frame.is_whole(self._patch.span(var)):
             raise _PiecesDontFitError
         return operand, tuple(self._value(var, columns) for columns in self._cut(var))
 

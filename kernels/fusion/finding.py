@@ -66,7 +66,7 @@ def _exponent(graph: Graph, step: Step) -> float | None:
 
 
 def _passes_rows(step: Step) -> bool:
-    return step.is_view or step.is_elementwise
+    return step.is_view or step.is_elementwise or step.name == "transpose"
 
 
 def _same_size_sources(graph: Graph, var: Var) -> list[Var]:
@@ -120,16 +120,16 @@ def _uncentered(graph: Graph, var: Var) -> tuple[Var, bool]:
             center = any(s.name == "reduce_sum" for s in above)
             if not center and _constant(graph, step.inputs[1]) != 0:
                 break
-        elif not step.is_view or step.inputs[0].aval.size != var.aval.size:
+        elif not (step.is_view or step.name == "transpose") or step.inputs[0].aval.size != var.aval.size:
             break
         var = step.inputs[0]
     return var, center
 
 
 def _norm_at(graph: Graph, step: Step) -> Norm | None:
-    if step.name == OWN_NORM and step.params["op"].region.plain:
+    if step.name == OWN_NORM:
         op = step.params["op"]
-        return Norm(step, step, step.inputs[0], op.spec.axes, op.region.plain.center)
+        return Norm(step, step, step.inputs[0], op.spec.axes, "layer_norm" in op.region.name)
     if step.name != "reduce_sum" or not step.variables or (squared := _squared(graph, step.inputs[0])) is None:
         return None
     if found := _scaling(graph, step, squared):

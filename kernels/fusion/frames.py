@@ -2,7 +2,7 @@
 
 An array's *span* is the frame's axes that it varies along. Its own dimensions may merge them, or add ones of size 1.
 Where the norm is over the last axis alone, that axis is left out of spans and is elastic: an array may have any number
-of columns, in any dimensions after the others, as the halves and pairs of RoPE do.
+of columns, in any dimensions after the others, as the halves and pairs of RoPE do. A span is in the array's own order.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ Layout = list[tuple[Span, int]]  # For each dimension, the frame's axes in it, a
 class Frame:
     shape: Shape
     axes: tuple[int, ...]
+    permutes: bool = False  # Whether rows may be transposed, as `vmap` does between a sum and its scaling.
 
     @property
     def is_elastic(self) -> bool:
@@ -61,6 +62,9 @@ class Frame:
     def columns(self, atom: Atom, span: Span) -> int:
         return atom.aval.size // math.prod(self.shape[axis] for axis in span)
 
+    def is_whole(self, span: Span) -> bool:
+        return tuple(sorted(span)) == self.whole
+
     def is_wide(self, atom: Atom, span: Span) -> bool:
         return self.columns(atom, span) > 1 or not set(span).isdisjoint(self.along)
 
@@ -73,6 +77,8 @@ class Frame:
         return (*shape[:-1], shape[-1] * self.columns(atom, span))
 
     def spans_with_every_row(self) -> Iterator[Span]:
+        if self.permutes:
+            yield from itertools.permutations(self.rows)
         for count in range(len(self.along), -1, -1):
             yield from (tuple(sorted(self.rows + part)) for part in itertools.combinations(self.along, count))
 
@@ -100,9 +106,15 @@ class Frame:
         ):
             ranks_fit = all(atom.aval.ndim in (0, len(layout)) for atom in step.inputs)
             return [spanned(atom, range(atom.aval.ndim)) for atom in step.inputs] if ranks_fit else None
-        if step.name in ALONG_THE_ROW and span == self.rows and step.outputs[0].aval.dtype.name in FLOATS:
-            summed = self.layout(step.inputs[0], self.whole)
-            return [self.whole] if summed and self._is_the_row(step.params["axes"], summed, self.whole) else None
+        if step.name == "transpose" and self.permutes:
+            before = [layout[step.params["permutation"].index(dimension)] for dimension in range(len(layout))]
+            moved = tuple(axis for axes, _ in before for axis in axes)
+            keeps_columns = sum(columns > 1 for _, columns in layout) <= 1
+            return [moved] if keeps_columns and self.layout(step.inputs[0], moved) == before else None
+        if step.name in ALONG_THE_ROW and {*span} == {*self.rows} and step.outputs[0].aval.dtype.name in FLOATS:
+            whole = span if self.is_elastic else self.whole
+            summed = self.layout(step.inputs[0], whole)
+            return [whole] if summed and self._is_the_row(step.params["axes"], summed, whole) else None
         if step.name in REARRANGEMENTS and self.is_elastic:
             places = [self._row_dimensions(atom, span) for atom in (*step.inputs, *step.outputs)]
             reverses_rows = any(layout[d][0] for d in step.params["dimensions"]) if step.name == "rev" else False
@@ -121,4 +133,4 @@ class Frame:
             in_row = columns > 1 or not set(axes).isdisjoint(self.along)
             if (index in dimensions and not set(axes).isdisjoint(self.rows)) or (in_row and index not in dimensions):
                 return False
-        return span == self.whole and (not self.is_elastic or any(columns > 1 for _, columns in layout))
+        return self.is_whole(span) and (not self.is_elastic or any(columns > 1 for _, columns in layout))

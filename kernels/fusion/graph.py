@@ -83,6 +83,7 @@ class Graph:
         self._jaxpr, self._positions = jaxpr, itertools.count()
         self._steps: list[Step] = []
         self._seen: dict[Any, list[Var]] = {}
+        self._masks: dict[Var, Atom] = {}  # By their casts.
         outer = jaxprs.opened(jaxpr)
         results = self._add(outer, {var: var for var in (*outer.constvars, *outer.invars)}, None, "")
         self.end = Step(None, results, [], (math.inf,))
@@ -117,6 +118,10 @@ class Graph:
         return read(jaxpr.outvars)
 
     def _step(self, equation: JaxprEqn, inputs: list[Atom], function: str) -> list[Var]:
+        if equation.primitive.name == "convert_element_type" and not isinstance(inputs[0], Literal):
+            # A masked mean counts through integers, which a region can't hold.
+            inputs = [self._masks.get(inputs[0], inputs[0])]
+            equation = equation.replace(invars=inputs)
         step = Step(
             equation, inputs, [core.Var(var.aval) for var in equation.outvars], (next(self._positions),), function
         )
@@ -126,6 +131,8 @@ class Graph:
             if key in self._seen:
                 return self._seen[key]
             self._seen[key] = step.outputs
+        if step.name == "convert_element_type" and inputs[0].aval.dtype == bool:
+            self._masks[step.outputs[0]] = inputs[0]
         self._steps.append(step)
         return step.outputs
 

@@ -34,7 +34,7 @@ class Patch:
         """With a single row, only its rank tells a parameter from an activation."""
         frame, span = self.frame, self.span(var)
         has_rank = bool(frame.rows) or var.aval.ndim >= len(frame.shape)
-        return span == frame.whole and frame.is_wide(var, span) and has_rank
+        return frame.is_whole(span) and frame.is_wide(var, span) and has_rank
 
     @property
     def leaves(self) -> list[Var]:

@@ -17,11 +17,12 @@ from jax.extend.core import JaxprEqn
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fusion import cutting, windows
 from fusednorm.kernels.fusion.building import Formulas
+from fusednorm.kernels.fusion.frames import Span
 from fusednorm.kernels.fusion.graph import Var, in_order
 from fusednorm.kernels.fusion.growing import Patch
 from fusednorm.kernels.ops import array_types
 from fusednorm.kernels.ops.device import INTERPRETED
-from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ops.operands import Arrays, Shape
 from fusednorm.kernels.ops.regions import Region
 from fusednorm.kernels.ops.spec import Operation, Spec
 from fusednorm.kernels.rules import primitives
@@ -29,6 +30,16 @@ from fusednorm.kernels.rules import primitives
 
 def _typed(value: jax.Array, aval: Any) -> jax.Array:
     return array_types.fit(value.reshape(aval.shape), aval)
+
+
+def _in_frame_order(value: jax.Array, span: Span, shape: Shape) -> jax.Array:
+    if list(span) != sorted(span):
+        value = value.reshape(*(shape[axis] for axis in span), -1).transpose(*np.argsort(span), len(span))
+    return jnp.reshape(value, shape)
+
+
+def _in_own_order(value: jax.Array, span: Span) -> jax.Array:
+    return jnp.moveaxis(value, span, sorted(span))
 
 
 class Replacement:
@@ -40,7 +51,9 @@ class Replacement:
             first = next(var for var, operand in operands.items() if operand.is_wide)
             operands[first] = operands[first]._replace(role="activation")
         self.inputs = list(dict.fromkeys(source.var for source in sources.values()))
-        self._sources = {operands[var].name: (self.inputs.index(s.var), s.shape) for var, s in sources.items()}
+        self._sources = {
+            operands[var].name: (self.inputs.index(s.var), patch.span(var), s.shape) for var, s in sources.items()
+        }
         self.stored = list(formulas.outputs)
 
         # What the region's inputs are made from keeps the old steps, and all else gets its results.
@@ -79,13 +92,14 @@ class Replacement:
 
     @property
     def operand_types(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(self._sources[t.name][1], t.dtype) for t in self.op.operands]
+        return [jax.ShapeDtypeStruct(self._sources[t.name][2], t.dtype) for t in self.op.operands]
 
     @property
     def key(self) -> Any:
         """Equal for identical layers."""
         steps = tuple((step.name, step.outputs[0].aval) for step in in_order(self._patch.steps))
-        return self.op, steps, tuple(self._sources.items()), tuple(v.aval for v in (*self.inputs, *self.stored))
+        results = tuple((var.aval, self._patch.span(var)) for var in self.stored)
+        return self.op, steps, tuple(self._sources.items()), tuple(var.aval for var in self.inputs), results
 
     def _as_it_was(self) -> Callable[..., list]:
         graph, inputs = self._patch.graph, set(self.inputs)
@@ -108,16 +122,18 @@ class Replacement:
         """Raises if the region's types differ from those of the steps."""
         op, sources, again, types = self.op, self._sources, self._again, [var.aval for var in self.stored]
         shape = op.call(self.operand_types, INTERPRETED).shape
+        spans = list(map(self._patch.span, (*self.stored, *self.handed_back)))
 
         def arranged(values: Sequence[Any]) -> Arrays:
-            given = {name: (values[index], to) for name, (index, to) in sources.items()}
-            return {name: jnp.reshape(value, to) for name, (value, to) in given.items() if value is not None}
+            given = {name: (values[index], span, to) for name, (index, span, to) in sources.items()}
+            return {name: _in_frame_order(*each) for name, each in given.items() if each[0] is not None}
 
         def fused(*values: Any) -> list[jax.Array]:
             return outputs(primitives.bind(op, arranged(values)), values)
 
         def outputs(results: Arrays, values: Sequence[Any]) -> list[jax.Array]:
-            return [*map(_typed, results.values(), types), *(values[sources[name][0]] for name in again)]
+            stored = map(_typed, map(_in_own_order, results.values(), spans), types)
+            return [*stored, *(values[sources[name][0]] for name in again)]
 
         def differentiated(values: Sequence[Any], tangents: Sequence[Any]) -> tuple[list, list]:
             is_still = [isinstance(t, SymbolicZero) or t.dtype == jax.dtypes.float0 for t in tangents]
@@ -125,17 +141,18 @@ class Replacement:
             wanted = [t for t in op.results if t.dtype != np.bool_] + [t for name, t in again.items() if name in moving]
             results, moved = primitives.differentiate(op, arranged(values), moving, wanted)
             primals, found = outputs(results, values), []
-            for operand, primal in zip((*op.results, *again.values()), primals, strict=True):
+            for operand, primal, span in zip((*op.results, *again.values()), primals, spans, strict=True):
                 if operand.name in moved:
                     whole = jnp.broadcast_to(moved[operand.name], operand.within(shape).stored_shape)
-                    found.append(_typed(whole, jax.typeof(primal)))
+                    found.append(_typed(_in_own_order(whole, span), jax.typeof(primal)))
                 else:
                     found.append(zero_from_primal(primal, symbolic_zeros=True))
             return primals, found
 
         def trace(function: Callable[..., Any]) -> Any:
-            with self._patch.norm.seed.equation.ctx.manager:
-                return jax.make_jaxpr(function, axis_env=list(axis_sizes.items()))(*(var.aval for var in self.inputs))
+            avals = [var.aval for var in self.inputs]
+            with self._patch.norm.seed.equation.ctx.manager, jaxprs.tracking_variation(avals):
+                return jax.make_jaxpr(function, axis_env=list(axis_sizes.items()))(*avals)
 
         found = [aval.update(weak_type=False) for aval in trace(fused).out_avals[: len(types)]]
         if found != types:

@@ -93,9 +93,13 @@ class Rewriter:
             lambda step, follows: follows or not _rearranges(step),
             lambda step, follows: not _rearranges(step),
         ]
+        frame = Frame(norm.shape, norm.axes)
         for rule in rules:
             allows = lambda step, follows: self._may_join(step) and rule(step, follows)  # noqa: B023, E731
-            if (largest := growing.grow(graph, norm, Frame(norm.shape, norm.axes), allows)) is None:
+            largest = growing.grow(graph, norm, frame, allows)
+            if largest is None and frame.is_elastic:  # Any transpose that the norm itself doesn't need is XLA's.
+                largest = growing.grow(graph, norm, dataclasses.replace(frame, permutes=True), allows)
+            if largest is None:
                 return None
             patch = cutting.cut(largest)
             if formulas := building.formulas(patch, cutting.stored(patch)):

@@ -32,7 +32,8 @@ def source_of(patch: Patch, var: Var) -> Source:
     frame, step = patch.frame, patch.graph.producer.get(var)
     shape = frame.operand_shape(var, patch.span(var))
     fills_rows = frame.is_wide(var, patch.span(var)) and set(frame.along) <= set(patch.span(var))
-    if step is None or step.name not in SLICES or not fills_rows or not (found := _sliced_along(step, var)):
+    is_in_order = list(patch.span(var)) == sorted(patch.span(var))
+    if not (step and step.name in SLICES and fills_rows and is_in_order and (found := _sliced_along(step, var))):
         return Source(var, shape)
     (dimension, start), whole = found, step.inputs[0].aval.shape
     start, extent = start * math.prod(whole[dimension + 1 :]), math.prod(whole[dimension:])

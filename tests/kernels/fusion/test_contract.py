@@ -30,7 +30,10 @@ def gated(x, scale, bias):
     [pytest.param(name, marks=[pytest.mark.slow] * ("reverse" in name or "third" in name)) for name in TRANSFORMS],
 )
 def test_transforms_round_fuse(name):
-    check(gated, *arguments(), transform=TRANSFORMS[name], tolerance=1e-4)
+    def with_result(function):  # Or a forward-mode transform would leave no kernel to run.
+        return lambda *arguments: (TRANSFORMS[name](function)(*arguments), function(*arguments))
+
+    check(gated, *arguments(), transform=with_result, tolerance=1e-4)
 
 
 def repeat(x, scale):
@@ -110,7 +113,7 @@ def test_closed_over_tracers_keys_and_weak_types():
         return inner(jax.random.key(0), jnp.asarray(1.5))
 
     got, want = (functools.partial(outer, wrap) for wrap in (functools.partial(fuse, **INTERPRETED), lambda f: f))
-    assert got(X, SCALE)[1].weak_type
+    assert got(jnp.asarray(X), jnp.asarray(SCALE))[1].weak_type
     assert_close(
         run_on_kernels(jax.grad(lambda *a: got(*a)[0].var(), (0, 1)), X, SCALE),
         jax.grad(lambda *a: want(*a)[0].var(), (0, 1))(X, SCALE),

@@ -2,6 +2,7 @@
 
 import random
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,13 +175,25 @@ def test_shapes_and_paths_round_a_norm(function):
 @pytest.mark.parametrize("name", ["mish", "over the largest", "halves swapped"])
 def test_rows_of_any_width(name, width):
     width += width % 2 * (name == "halves swapped")
-    check(
-        lambda x, s, e: UNARY[name](rms(jax.nn.standardize(x, epsilon=e), s)),
-        normal(3, width),
-        normal(width),
-        np.float32(0.1),
-        tolerance=2e-4,
-    )
+
+    def function(x, scale, epsilon):
+        return UNARY[name](jax.nn.standardize(rms(x, scale), epsilon=epsilon) + scale)
+
+    arguments = normal(3, width), normal(width), np.float32(0.1)
+    got = run_on_kernels(with_gradients(fuse(function, **INTERPRETED)), *arguments)
+    # Eagerly: under `jit`, XLA works the row out twice with different roundings, and its gradient misses the maximum.
+    assert_close(got, with_gradients(function)(*arguments), 2e-4)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 32), (4, 4, 4)], ids=str)
+@pytest.mark.parametrize("axes", [((1, 1, None), 1), ((1, 0, None), 0), ((0, 1, None), 1)], ids=str)
+def test_rows_that_vmap_transposes(axes, shape):
+    def function(x, z, scale):
+        h = x + z
+        return h, jax.nn.silu(nn.LayerNorm(use_bias=False).apply({"params": {"scale": scale}}, h)) * z
+
+    x, z = (np.moveaxis(normal(*shape, seed=i), 0, axes[0][i]) for i in range(2))
+    check(jax.vmap(function, *axes), x, z, normal(shape[-1]), tolerance=1e-4)
 
 
 def test_masks_and_integers_are_operands():
