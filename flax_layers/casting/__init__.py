@@ -14,6 +14,8 @@ from jax.typing import DTypeLike
 from fusednorm.flax_layers.casting.norm_names import Path, find_norms
 
 Tree = TypeVar("Tree")
+# Only a mask value, such as the lowest finite f32, lies past their range. A real weight can lie past that of f16.
+_SATURATING = ("bfloat16", "float32")
 
 
 def cast_params(tree: Tree, dtype: DTypeLike, *, keep_norms: bool | Callable[[Path, Any], bool] = True) -> Tree:
@@ -21,13 +23,13 @@ def cast_params(tree: Tree, dtype: DTypeLike, *, keep_norms: bool | Callable[[Pa
 
     Args:
         tree: Linen variables, NNX state, or any tree of JAX arrays, NumPy arrays or `ShapeDtypeStruct`s.
-        dtype: A floating dtype.
+        dtype: A floating dtype. In bf16 and f32, a finite value past the range becomes the nearest finite one.
         keep_norms: Never narrow the norms' parameters: they get `promote_types(own, dtype)`. True finds them by
             name. A function `(path, leaf) -> bool`, where `path` is a tuple of strings, chooses them instead.
 
     Raises:
-        ValueError: A finite value would overflow, as one above 65504 does in f16. Under `jit` the error comes when
-            the cast runs.
+        ValueError: A finite value would overflow another dtype, as one above 65504 does in f16. Under `jit` the error
+            comes when the cast runs.
 
     Example:
         >>> tree = {"ln_1": {"weight": jnp.ones(2)}, "fc": {"weight": jnp.ones((2, 2))}}
@@ -48,7 +50,8 @@ def cast_params(tree: Tree, dtype: DTypeLike, *, keep_norms: bool | Callable[[Pa
         if hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.floating):
             keep = keep_norms(path, leaf) if callable(keep_norms) else keep_norms and is_norm
             casts[index] = _widest(leaf.dtype, target) if keep else target
-    _check_range([(paths[index], leaves[index]) for index, to in casts.items() if to == target], target)
+    if target.name not in _SATURATING:
+        _check_range([(paths[index], leaves[index]) for index, to in casts.items() if to == target], target)
     for index, to in casts.items():
         leaves[index] = _cast(paths[index], leaves[index], to)
     return jax.tree.unflatten(structure, leaves)
@@ -94,7 +97,22 @@ def _cast(path: Path, leaf: Any, dtype: np.dtype) -> Any:
             f"JAX arrays can be {dtype} only in 64-bit mode, which is off, so {'/'.join(path)} can't be cast. "
             "Call jax.config.update('jax_enable_x64', True) first."
         )
+    if dtype.name in _SATURATING and _has_less_range(dtype, leaf.dtype):
+        return _saturated_on_device(leaf, dtype) if isinstance(leaf, jax.Array) else _saturated(leaf, dtype)
     return leaf.astype(dtype)
+
+
+def _has_less_range(dtype: np.dtype, other: np.dtype) -> bool:
+    return float(jnp.finfo(dtype).max) < float(jnp.finfo(other).max)
+
+
+def _saturated(leaf: Any, dtype: np.dtype) -> Any:
+    xp: Any = jnp if isinstance(leaf, jax.Array) else np
+    limit = float(jnp.finfo(dtype).max)
+    return xp.where(xp.isfinite(leaf) & (xp.abs(leaf) > limit), xp.sign(leaf) * limit, leaf).astype(dtype)
+
+
+_saturated_on_device = jax.jit(_saturated, static_argnums=1)  # One pass, with no temporaries of the leaf's size.
 
 
 def _largest_finite(leaf: Any) -> Any:
@@ -108,7 +126,7 @@ def _check_range(leaves: Sequence[tuple[Path, Any]], dtype: np.dtype) -> None:
     at_risk = [
         (path, leaf)
         for path, leaf in leaves
-        if jnp.finfo(leaf.dtype).maxexp > jnp.finfo(dtype).maxexp and not isinstance(leaf, jax.ShapeDtypeStruct)
+        if _has_less_range(dtype, leaf.dtype) and not isinstance(leaf, jax.ShapeDtypeStruct)
     ]
     largest = [_largest_finite(leaf) for _, leaf in at_risk]
     check = functools.partial(_raise_on_overflow, [path for path, _ in at_risk], dtype)

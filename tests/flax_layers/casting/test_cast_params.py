@@ -209,3 +209,37 @@ def test_keep_norms_takes_no_names():
 def test_nnx_state_as_orbax_restores_it_without_a_target():
     norms = {"norm/scale/value", "norm/bias/value", "head/scale/value"}
     assert kept(tree_of(*norms, "linear/kernel/value", "linear/bias/value")) == norms
+
+
+WAYS = {
+    "NumPy": lambda cast, values: cast(values),
+    "JAX": lambda cast, values: cast(jnp.asarray(values)),
+    "traced": lambda cast, values: jax.jit(cast)(values),
+}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize(("own", "target"), [("float32", "bfloat16"), ("float64", "bfloat16"), ("float64", "float32")])
+def test_a_mask_value_stays_finite(x64, way, own, target):
+    values = np.array([np.finfo(own).min, np.finfo(own).max, np.finfo("float32").min, -np.inf, np.inf, np.nan, 3], own)
+    largest = float(jnp.finfo(target).max)
+    with jax.numpy_dtype_promotion("strict"):
+        result = way(lambda leaf: cast_params(leaf, target), values)
+    assert result.dtype == target
+    np.testing.assert_array_equal(np.float64(result), [-largest, largest, -largest, -np.inf, np.inf, np.nan, 3])
+
+
+def test_a_cast_to_bf16_keeps_its_gradient_and_sharding_and_needs_no_callback():
+    step = jax.jit(jax.grad(lambda leaf: cast_params(leaf, jnp.bfloat16).sum()))
+    values = np.float32([0, -2, jnp.finfo(jnp.bfloat16).max, np.inf])
+    np.testing.assert_array_equal(step(values), ONES, strict=True)
+    assert "callback" not in step.lower(values).as_text()
+    sharding = NamedSharding(jax.sharding.Mesh(np.array(jax.devices("cpu")[:4]), ("model",)), P("model"))
+    assert cast_params(jax.device_put(values, sharding), jnp.bfloat16).sharding == sharding
+
+
+@pytest.mark.parametrize(("own", "target"), [("float32", "float16"), ("float16", "float8_e5m2")])
+def test_a_mask_value_overflows_a_narrow_dtype_even_with_as_many_exponents(own, target):
+    with pytest.raises(ValueError, match="but mask reaches"):
+        cast_params({"mask": np.array([np.finfo(own).min], own)}, target)
