@@ -13,13 +13,15 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.linen.normalization import LayerNorm, RMSNorm  # Not from `nn`, where a user may rebind them at any time.
 from jax.extend.core import get_opaque_trace_state
 
+from fusednorm.flax_layers import layer
 from fusednorm.flax_layers.fusing.swapping import SwapOptions, log_swapped, logger, warn_none_swapped
-from fusednorm.flax_layers.linen import run_fused
+from fusednorm.kernels.api import validation
 
-_FLAX_BODIES = (inspect.unwrap(nn.LayerNorm.__call__), inspect.unwrap(nn.RMSNorm.__call__))
-_FLAX_SIGNATURE = inspect.signature(nn.LayerNorm.__call__)
+_FLAX_BODIES = (inspect.unwrap(LayerNorm.__call__), inspect.unwrap(RMSNorm.__call__))
+_FLAX_SIGNATURE = inspect.signature(LayerNorm.__call__)
 _METHOD_MARKS = ("method_handler_wrapped", "compact_name_scope")
 _CONSTRUCTION = ("__post_init__", "setup")
 # Lifted transforms make a new class each time they run, so the caches of classes need a bound.
@@ -49,6 +51,16 @@ def _is_flax_norm(context: Any) -> bool:
     return body in _FLAX_BODIES and inspect.unwrap(type(context.module).__call__) is body
 
 
+def _run_fused(norm: Any, x: Any, mask: Any, swap: SwapOptions) -> Any:
+    x, center = validation.array("x", x), isinstance(norm, LayerNorm)
+    shape = [x.shape[axis] for axis in layer.feature_axes(norm, x.shape)]
+    # In Flax's order, because each parameter's random key depends on how many came before it.
+    scale = norm.param("scale", norm.scale_init, shape, norm.param_dtype) if norm.use_scale else None
+    bias = norm.param("bias", norm.bias_init, shape, norm.param_dtype) if center and norm.use_bias else None
+    options = swap.for_layer(center) | {"promote_stats": swap.promote_stats and norm.force_float32_reductions}
+    return layer.apply(norm, x, scale, bias, mask=mask, residual=layer.UNSET, center=center, **options)
+
+
 @contextlib.contextmanager
 def _intercepting(fusion: _Fusion) -> Iterator[set[tuple[str, ...]]]:
     """Runs Flax's norms fused on this thread, and collects their paths."""
@@ -64,10 +76,9 @@ def _intercepting(fusion: _Fusion) -> Iterator[set[tuple[str, ...]]]:
             return proceed(*args, **kwargs)
         swapped.add(norm.path)
         fusion.swapped_in_inner_trace |= get_opaque_trace_state() != outer_trace
-        options = fusion.options.for_layer(isinstance(norm, nn.LayerNorm))
         # By Flax's signature, so that the model gains no arguments that it lacks when unfused.
         arguments = _FLAX_SIGNATURE.bind(norm, *args, **kwargs).arguments
-        return run_fused(norm, arguments["x"], mask=arguments.get("mask"), **options)
+        return _run_fused(norm, arguments["x"], arguments.get("mask"), fusion.options)
 
     with _active(fusion), nn.intercept_methods(intercept):
         yield swapped
@@ -125,6 +136,7 @@ def _fused_class(original: Any, fusion: _Fusion, *, is_root: bool) -> type:
         "_unfused_class": original,
         "__module__": original.__module__,
         "__doc__": original.__doc__,
+        "__init__": original.__init__,  # Or Linen would write a new one, and lose what a decorator has added to it.
         "__hash__": original.__hash__,
         "__reduce__": nn.nowrap(lambda self: (_blank, (original, fusion.options), vars(self))),
     }

@@ -4,19 +4,18 @@ import functools
 from typing import Any
 
 from flax import nnx
+from flax.nnx.nn.normalization import LayerNorm, RMSNorm  # Not from `nnx`, where a user may rebind them at any time.
 
 from fusednorm.flax_layers.fusing.swapping import SwapOptions, log_swapped, warn_none_swapped
 from fusednorm.flax_layers.nnx import FusedLayerNorm, FusedRMSNorm
-
-_FUSED: dict[type, type] = {nnx.LayerNorm: FusedLayerNorm, nnx.RMSNorm: FusedRMSNorm}
 
 
 @functools.cache
 def _fused_class(original: type) -> type:
     """A user's subclass keeps its other methods. One class for each, so that two fused models share a trace."""
-    if original in _FUSED:
-        return _FUSED[original]
-    fused = FusedLayerNorm if issubclass(original, nnx.LayerNorm) else FusedRMSNorm
+    fused = FusedLayerNorm if issubclass(original, LayerNorm) else FusedRMSNorm
+    if issubclass(fused, original):
+        return fused
     namespace = {"__module__": original.__module__, "__reduce__": lambda self: (_blank, (original,), vars(self))}
     return type(original.__name__, (original, fused), namespace)
 
@@ -27,7 +26,7 @@ def _blank(original: type) -> Any:
 
 
 def _has_flax_call(module: nnx.Module) -> bool:
-    return any(isinstance(module, flax) and type(module).__call__ is flax.__call__ for flax in _FUSED)
+    return any(isinstance(module, flax) and type(module).__call__ is flax.__call__ for flax in (LayerNorm, RMSNorm))
 
 
 def fuse(model: nnx.Module, options: SwapOptions) -> nnx.Module:
@@ -35,7 +34,7 @@ def fuse(model: nnx.Module, options: SwapOptions) -> nnx.Module:
     norms = [module for _, module in nnx.iter_modules(copy, graph=True) if _has_flax_call(module)]
     for norm in norms:
         object.__setattr__(norm, "__class__", _fused_class(norm.__class__))
-        settings = {"scale_offset": 0.0, "residual_dtype": None} | options.for_layer(isinstance(norm, nnx.LayerNorm))
+        settings = {"scale_offset": 0.0, "residual_dtype": None} | options.for_layer(isinstance(norm, LayerNorm))
         for name, value in settings.items():
             setattr(norm, name, value)
     if norms:
