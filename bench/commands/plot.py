@@ -1,7 +1,9 @@
 """`plot`: draws saved timings as bandwidth against width, under the copy roof."""
 
 import collections
+import io
 import math
+import os
 import pathlib
 from typing import Any, NamedTuple
 
@@ -42,9 +44,10 @@ def _points(document: dict[str, Any], chosen: Selection) -> list[Point]:
             (row["mode"], chosen.modes or ["default"] if row["implementation"] in OURS else ()),
         )
         if all(not wanted or own in wanted for own, wanted in filters):
-            labels = (f"{row['operation']}, {row['dtype']}", row["phase"], row["implementation"], row["mode"])
+            panel = f"{row['operation']}, {row['dtype']}"
+            labels = (panel, str(row["phase"]), str(row["implementation"]), str(row["mode"]))
             points.append(Point(*labels, int(row["width"]), int(row["rows"]), float(row["gb_per_s"])))
-            if not all(0 < figure < math.inf for figure in points[-1][-3:]):
+            if not all(0 < float(figure) < math.inf for figure in points[-1][-3:]):
                 raise ValueError(f"width, rows and gb_per_s must be positive, but are {points[-1][-3:]}")
     return points
 
@@ -82,7 +85,7 @@ def figure(file: pathlib.Path, chosen: Selection) -> Any:
     try:
         points, machine = _points(document, chosen), document["machine"]
         title = f"Measured on {machine['device']}" + ("" if machine["gpu"] else " (not a GPU)")
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise UsageError(f"{file} is damaged ({type(error).__name__}: {error}). Run `time --json` again.") from error
     if not points:
         raise UsageError(f"{file} has no timings that match. Give the results of `time`, or fewer flags.")
@@ -108,10 +111,24 @@ def figure(file: pathlib.Path, chosen: Selection) -> Any:
 
 def run(file: pathlib.Path, output: pathlib.Path, chosen: Selection) -> None:
     drawing = figure(file, chosen)
-    formats = drawing.canvas.get_supported_filetypes()
-    if output.suffix[1:].lower() not in formats:
+    if os.path.exists(output) and os.path.samefile(file, output):
+        raise UsageError(
+            f"the picture must not replace the results, but {output} is the same file as {file}. "
+            "Give --output another file."
+        )
+    kind = output.suffix[1:].lower()
+    if kind not in drawing.canvas.get_supported_filetypes():
         raise UsageError(f"--output must end in an image format such as .png, .svg or .pdf, but got {output}")
+    picture = io.BytesIO()  # So that a failure leaves an earlier picture whole.
     try:
-        drawing.savefig(output, dpi=100)
+        drawing.savefig(picture, format=kind, dpi=100)
+    except Exception as error:  # Each format has its own needs and errors: .pgf runs LaTeX.
+        cause = " ".join(str(error).split())[:200]
+        raise UsageError(
+            f"matplotlib can't draw {file} as .{kind} ({cause}). Give --output a .png, .svg or .pdf, "
+            "or if it is one, run `time --json` again."
+        ) from error
+    try:
+        output.write_bytes(picture.getvalue())
     except OSError as error:
         raise UsageError(f"can't write {output}: {error.strerror}. Give --output another file.") from error

@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import pathlib
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -100,11 +101,13 @@ def load(file: pathlib.Path) -> dict[str, Any]:
         raise UsageError(f"can't read {file}: {error.strerror}. {fix}") from error
     except ValueError as error:
         raise UsageError(f"{file} is not JSON ({error}). {fix}") from error
+    except RecursionError as error:
+        raise UsageError(f"{file} is nested too deeply to be a results file. {fix}") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UsageError(f"{file} is not a results file. {fix}")
     if document.get("version") != VERSION:
         raise UsageError(
-            f"{file} has format version {document.get('version')!r}, and this fusednorm reads {VERSION}. "
+            f"{file} has format version {reprlib.repr(document.get('version'))}, and this fusednorm reads {VERSION}. "
             "Use the release that wrote it."
         )
     return document

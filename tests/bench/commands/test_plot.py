@@ -47,6 +47,9 @@ def test_draws_what_time_saved(bench, tmp_path):
         ({"version": 2}, "", "format version 2"),
         ({"rows": [{"kind": "time"}]}, "", "damaged"),
         ({"rows": [row("xla", 0, 1)]}, "", "damaged"),
+        ({"rows": [row("xla", float("inf"), 1)]}, "", "damaged"),
+        ({"rows": [row("xla", 10**400, 1)]}, "", "damaged"),
+        ({"machine": {"device": "$^$", "gpu": None}}, "", "can't draw"),
         ({"rows": []}, "", "no timings"),
         ({}, "--dtype f16", "no timings"),
         ({}, "--output plot.docx", "image format"),
@@ -58,3 +61,30 @@ def test_bad_input_gets_one_line(file, fields, flags, message, capsys):
     assert cli.main(["plot", "--json", str(file), *flags.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize("way", ["its default", "--output", "symlink_to", "hardlink_to"])
+def test_never_overwrites_its_input(file, way, capsys):
+    file = file.rename(file.with_suffix(".png"))
+    saved, output = file.read_bytes(), file
+    if way.endswith("link_to"):
+        output = file.with_name("link.png")
+        getattr(output, way)(file)
+    assert cli.main(["plot", "--json", str(file), *["--output", str(output)] * (way != "its default")]) == 2
+    assert "Give --output another file" in capsys.readouterr().err and file.read_bytes() == saved
+
+
+def test_deeply_nested_json_gets_one_line(file, capsys):
+    file.write_text("[" * 10**6)
+    assert cli.main(["plot", "--json", str(file)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "nested too deeply" in line
+
+
+def test_a_format_that_needs_a_missing_program_gets_one_line_and_spoils_no_file(file, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", str(file.parent))
+    output = file.with_suffix(".pgf")
+    output.write_text("earlier")
+    assert cli.main(["plot", "--json", str(file), "--output", str(output)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "as .pgf" in line and output.read_text() == "earlier"
