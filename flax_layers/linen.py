@@ -6,6 +6,7 @@ import warnings
 from typing import Any, Self
 
 import flax.linen as nn
+from flax.linen.normalization import LayerNorm, RMSNorm  # Not from `nn`, where a user may rebind them.
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
@@ -16,7 +17,7 @@ __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
 
 
 def run_fused(
-    module: nn.LayerNorm | nn.RMSNorm,
+    module: LayerNorm | RMSNorm,
     x: ArrayLike,
     *,
     mask: ArrayLike | None = None,
@@ -33,7 +34,7 @@ def run_fused(
     if module.use_scale:
         scale_init = layer.scale_initializer(module.scale_init, scale_offset)
         scale = module.param("scale", scale_init, shape, module.param_dtype)
-    if isinstance(module, nn.LayerNorm) and module.use_bias:
+    if isinstance(module, LayerNorm) and module.use_bias:
         bias = module.param("bias", module.bias_init, shape, module.param_dtype)
     return layer.apply(
         module,
@@ -42,7 +43,7 @@ def run_fused(
         bias,
         mask=mask,
         residual=residual,
-        center=isinstance(module, nn.LayerNorm),
+        center=isinstance(module, LayerNorm),
         promote_stats=promote_stats and module.force_float32_reductions,
         scale_offset=scale_offset,
         **options,
@@ -68,7 +69,7 @@ class _CatchesOtherLibrariesHabits:
         return super().__new__(cls)
 
 
-class FusedLayerNorm(_CatchesOtherLibrariesHabits, nn.LayerNorm):
+class FusedLayerNorm(_CatchesOtherLibrariesHabits, LayerNorm):
     """`flax.linen.LayerNorm` on fused kernels, with the same arguments, parameters and automatic name.
 
     Attributes:
@@ -104,7 +105,7 @@ class FusedLayerNorm(_CatchesOtherLibrariesHabits, nn.LayerNorm):
         return run_fused(self, x, mask=mask, residual=residual, **layer.fused_options(self))
 
 
-class FusedRMSNorm(_CatchesOtherLibrariesHabits, nn.RMSNorm):
+class FusedRMSNorm(_CatchesOtherLibrariesHabits, RMSNorm):
     """`flax.linen.RMSNorm` on fused kernels, with the same arguments, parameters and automatic name.
 
     `round_before_scale` rounds the normalized row to the result's dtype before scaling it, as Llama does. The other
@@ -131,5 +132,5 @@ class FusedRMSNorm(_CatchesOtherLibrariesHabits, nn.RMSNorm):
 
 # Linen names an unnamed layer after `__name__`, and checkpoints and initial values depend on that name.
 # Pickle goes by `__qualname__`, which stays ours.
-FusedLayerNorm.__name__ = nn.LayerNorm.__name__
-FusedRMSNorm.__name__ = nn.RMSNorm.__name__
+FusedLayerNorm.__name__ = LayerNorm.__name__
+FusedRMSNorm.__name__ = RMSNorm.__name__

@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
+from flax.nnx.nn.normalization import LayerNorm, RMSNorm  # Not from `nnx`, where a user may rebind them.
 from flax.typing import Axes, Dtype, Initializer, PromoteDtypeFn
 from jax.typing import ArrayLike
 
 from fusednorm.flax_layers import layer
 from fusednorm.kernels.api import validation
-from fusednorm.kernels.api.normalize import promote
 
 __all__ = ["FusedLayerNorm", "FusedRMSNorm"]
 
@@ -33,8 +33,8 @@ def _check_parameters(num_features: Any, param_dtype: Any) -> None:
 def _run_fused(
     module: "FusedLayerNorm | FusedRMSNorm", x: ArrayLike, mask: ArrayLike | None, residual: layer.Residual
 ) -> Any:
-    center = isinstance(module, nnx.LayerNorm)
-    variables = (module.scale, module.bias) if isinstance(module, nnx.LayerNorm) else (module.scale,)
+    center = isinstance(module, LayerNorm)
+    variables = (module.scale, module.bias) if isinstance(module, LayerNorm) else (module.scale,)
     x = validation.array("x", x)
     parameters = [None if variable is None else variable[...] for variable in variables]
     options = layer.fused_options(module)
@@ -42,14 +42,13 @@ def _run_fused(
     if module.promote_dtype is not dtypes.promote_dtype:
         if residual is not layer.UNSET:  # The residual stream keeps the dtype that it has without the promotion.
             added = x if residual is None else validation.residual(residual, x.shape)
-            natural = promote(x.dtype, added.dtype)
-            options["residual_dtype"] = validation.inexact_dtype("residual_dtype", module.residual_dtype, natural)
+            options["residual_dtype"] = validation.sum_dtype(x, added, module.residual_dtype)
         x, *parameters = module.promote_dtype((x, *parameters), dtype=module.dtype)  # type: ignore[assignment]
     scale, bias = parameters if center else (parameters[0], None)
     return layer.apply(module, x, scale, bias, mask=mask, residual=residual, center=center, **options)
 
 
-class FusedLayerNorm(nnx.LayerNorm):
+class FusedLayerNorm(LayerNorm):
     """`flax.nnx.LayerNorm` on fused kernels, with the same arguments and state.
 
     Args:
@@ -123,7 +122,7 @@ class FusedLayerNorm(nnx.LayerNorm):
         return _run_fused(self, x, mask, residual)
 
 
-class FusedRMSNorm(nnx.RMSNorm):
+class FusedRMSNorm(RMSNorm):
     """`flax.nnx.RMSNorm` on fused kernels, with the same arguments and state.
 
     `round_before_scale` rounds the normalized row to the result's dtype before scaling it, as Llama does. The other

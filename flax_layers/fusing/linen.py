@@ -16,9 +16,8 @@ import jax
 from flax.linen.normalization import LayerNorm, RMSNorm  # Not from `nn`, where a user may rebind them at any time.
 from jax.extend.core import get_opaque_trace_state
 
-from fusednorm.flax_layers import layer
 from fusednorm.flax_layers.fusing.swapping import SwapOptions, log_swapped, logger, warn_none_swapped
-from fusednorm.kernels.api import validation
+from fusednorm.flax_layers.linen import run_fused
 
 _FLAX_BODIES = (inspect.unwrap(LayerNorm.__call__), inspect.unwrap(RMSNorm.__call__))
 _FLAX_SIGNATURE = inspect.signature(LayerNorm.__call__)
@@ -51,16 +50,6 @@ def _is_flax_norm(context: Any) -> bool:
     return body in _FLAX_BODIES and inspect.unwrap(type(context.module).__call__) is body
 
 
-def _run_fused(norm: Any, x: Any, mask: Any, swap: SwapOptions) -> Any:
-    x, center = validation.array("x", x), isinstance(norm, LayerNorm)
-    shape = [x.shape[axis] for axis in layer.feature_axes(norm, x.shape)]
-    # In Flax's order, because each parameter's random key depends on how many came before it.
-    scale = norm.param("scale", norm.scale_init, shape, norm.param_dtype) if norm.use_scale else None
-    bias = norm.param("bias", norm.bias_init, shape, norm.param_dtype) if center and norm.use_bias else None
-    options = swap.for_layer(center) | {"promote_stats": swap.promote_stats and norm.force_float32_reductions}
-    return layer.apply(norm, x, scale, bias, mask=mask, residual=layer.UNSET, center=center, **options)
-
-
 @contextlib.contextmanager
 def _intercepting(fusion: _Fusion) -> Iterator[set[tuple[str, ...]]]:
     """Runs Flax's norms fused on this thread, and collects their paths."""
@@ -78,7 +67,8 @@ def _intercepting(fusion: _Fusion) -> Iterator[set[tuple[str, ...]]]:
         fusion.swapped_in_inner_trace |= get_opaque_trace_state() != outer_trace
         # By Flax's signature, so that the model gains no arguments that it lacks when unfused.
         arguments = _FLAX_SIGNATURE.bind(norm, *args, **kwargs).arguments
-        return _run_fused(norm, arguments["x"], arguments.get("mask"), fusion.options)
+        options = fusion.options.for_layer(isinstance(norm, LayerNorm))
+        return run_fused(norm, arguments["x"], mask=arguments.get("mask"), **options)
 
     with _active(fusion), nn.intercept_methods(intercept):
         yield swapped

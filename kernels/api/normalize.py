@@ -64,13 +64,17 @@ def normalize(
     arrays: Arrays = {"x": x}
     total = x
     if residual is not None:
-        arrays["residual"] = validation.residual(residual, x.shape)
-        natural = promote(x.dtype, arrays["residual"].dtype)
-        results.append(plain_operand("total", validation.inexact_dtype("residual_dtype", residual_dtype, natural)))
+        added = validation.residual(residual, x.shape)
+        results.append(plain_operand("total", validation.sum_dtype(x, added, residual_dtype)))
+        arrays["residual"] = added.astype(results[1].dtype) if added.weak_type else added
     elif residual_dtype is not None:
         total = x.astype(validation.inexact_dtype("residual_dtype", residual_dtype, x.dtype))
-        if promote(x.dtype, total.dtype) != total.dtype:  # Only a cast that rounds changes y.
+        if total.dtype.itemsize == 1:  # A cast of x would round its gradient to 8 bits too.
+            arrays["residual"] = jnp.zeros_like(x)
+            results.append(plain_operand("total", total.dtype))
+        elif x.dtype.itemsize > 1 and promote(x.dtype, total.dtype) != total.dtype:  # Only rounding changes y.
             arrays["x"] = total
+    validation.not_a_shape(scale, tuple(x.shape[axis] for axis in axes))
     wide = [array.dtype for array in arrays.values()] + [result.dtype for result in results]
     for name, value in (("scale", scale), ("bias", bias)):
         if value is not None:

@@ -143,6 +143,30 @@ def residual(value: Any, shape: Shape) -> jax.Array:
     return given
 
 
+def sum_dtype(x: jax.Array, residual: jax.Array, asked: Any) -> np.dtype:
+    """The `residual_dtype` that was asked for, or that of `x + residual`, to which a weak type gives way."""
+    natural = x.dtype
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            natural = jnp.result_type(x, residual)
+    except ValueError:
+        if asked is None:
+            raise TypeError(
+                f"x and residual need a common dtype, but JAX has none for {x.dtype} and {residual.dtype}. "
+                "Pass residual_dtype."
+            ) from None
+    return inexact_dtype("residual_dtype", asked, natural)
+
+
+def not_a_shape(scale: Any, normalized: Shape) -> None:
+    is_ints = isinstance(scale, tuple | list) and all(isinstance(size, int | np.integer) for size in scale)
+    if is_ints and tuple(scale) == normalized:
+        raise TypeError(
+            f"scale must be an array, but got {scale!r}, which is the normalized shape, as PyTorch takes it. "
+            "Leave it out, since axis= says what is normalized, or pass jnp.array(...) if you mean these values."
+        )
+
+
 def mask(value: Any, shape: Shape) -> jax.Array:
     given = array("mask", value)
     if not _broadcasts(given.shape, shape):

@@ -4,6 +4,8 @@ The public half needs the devices inside a lowering rule, which has none. It als
 the user's whole program would miss the persistent compilation cache.
 """
 
+import functools
+import re
 import types
 import uuid
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.compiler import register_xla_runtime_error_handler
 from jax._src.custom_partitioning import (
     _CUSTOM_PARTITIONING_CALL_NAME,
     _sharding_callbacks,
@@ -120,3 +123,15 @@ def emit_partitioned(
         str_to_sdy_sharding_rule(rule), [value.type for value in values], result_types
     )
     return lowering_rules.with_result_shardings(ctx, call.results)
+
+
+@functools.cache
+def raise_plainly(kind: type[Exception]) -> None:
+    """XLA turns an error in its callback into text, after some thirty lines of traceback. This puts the cause first."""
+    both = type(kind.__name__, (jax.errors.JaxRuntimeError, kind), {"__module__": kind.__module__})
+
+    def handler(error: Exception) -> Exception | None:
+        found = re.search(rf"custom_partitioner.*^{kind.__name__}: (.*?)(?:\n\s*\n|\Z)", str(error), re.S | re.M)
+        return both(found[1].strip()) if found else None
+
+    register_xla_runtime_error_handler(handler)

@@ -69,3 +69,10 @@ def fit(array: jax.Array, aval: Any) -> jax.Array:
     if summed:
         array = array.sum(summed, keepdims=True)
     return _reshard(jnp.broadcast_to(array, aval.shape), aval.sharding)
+
+
+def is_split(aval: Any, axes: tuple[int, ...]) -> bool:
+    """Whether its type says that one of those axes lies on several devices."""
+    entries = [_partitions(aval)[axis] for axis in axes]
+    names = jax.tree.leaves(entries)
+    return not aval.sharding.mesh.manual_axes and any(aval.sharding.mesh.shape[name] > 1 for name in names)

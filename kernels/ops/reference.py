@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from fusednorm.kernels.ops.rounding import cast_and_back, native_sums, round_to,
 from fusednorm.kernels.ops.spec import Operation
 from fusednorm.kernels.ops.values import Statistics, Value, in_order
 
+_CANCELLED = 2.0**-14
 # Any other operation is the function of that name in `lax`.
 _ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
     "select": jnp.where,
@@ -34,6 +35,14 @@ class Row:
     mask: jax.Array | None = None  # Boolean, of x's shape.
     axis_name: Hashable | None = None
     axis_index_groups: Sequence[Sequence[int]] | None = None
+    shard: jax.Array | None = None  # This device's place in its group, where the partitioner has split the row.
+
+    def of_each_shard(self, *values: Any) -> list[jax.Array]:
+        """Along a new first axis. XLA can combine this all-reduce with others, as it couldn't a gather."""
+        assert self.axis_index_groups is not None
+        places = jnp.arange(len(self.axis_index_groups[0])).reshape(-1, *(1,) * values[0].ndim)
+        placed = [jnp.where(places == self.shard, value, 0) for value in values]
+        return lax.psum(placed, self.axis_name, axis_index_groups=self.axis_index_groups)
 
     def keep(self, values: jax.Array) -> jax.Array:
         return values if self.mask is None else jnp.where(self.mask, values, 0)
@@ -83,14 +92,16 @@ def _abs_squared(value: jax.Array) -> jax.Array:
     return lax.square(value.real) + lax.square(value.imag) if jnp.iscomplexobj(value) else lax.square(value)
 
 
-def _standardize(
-    x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    """(x - mean) * rstd, and rstd.
+def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row) -> tuple[jax.Array | None, jax.Array]:
+    """The mean, or None for RMSNorm, and the variance.
 
     LayerNorm sums the deviations from a first estimate of the mean, and corrects for that estimate's own error.
     A cheaper estimate, from a slice of the row, was slower on the CPU, so both variance methods come here.
     """
+    if how.center and row.shard is not None:  # Merging the shards' own moments takes one collective instead of two.
+        means, variances = row.of_each_shard(*_moments(x, axes, how, WHOLE_ROW))
+        mean, between = _moments(means, (0,), Statistics(center=True), WHOLE_ROW)
+        return mean if mean is None else mean[0], between[0] + variances.mean(0)
     shift = lax.stop_gradient(row.means(axes, x)[0]) if how.center else None
     if shift is not None and how.native is not None:
         shift = round_to(shift, how.native)
@@ -102,19 +113,30 @@ def _standardize(
     if how.native is not None:
         sums = native_sums(lax.stop_gradient(row.keep(deviations)), axes, how.native)
         moments = list(map(with_derivative_of, moments, row.divide(sums[-len(moments) :], axes, x.shape)))
+    if shift is None:
+        return None, moments[0]
+    variance = moments[1] - _abs_squared(moments[0])
+    # A constant row leaves only the subtraction's rounding error, which could outweigh epsilon.
+    is_noise = variance < moments[1] * _CANCELLED
+    return shift + moments[0], with_derivative_of(variance, jnp.where(is_noise, 0, variance))
 
-    variance = moments[-1]
-    if shift is not None:
-        variance = variance - _abs_squared(moments[0])
-        variance = with_derivative_of(variance, jnp.maximum(variance, 0))
-        deviations = x - (shift + moments[0])
+
+class _Standardized(NamedTuple):
+    xhat: jax.Array  # (x - mean) * rstd
+    rstd: jax.Array
+    mean: jax.Array | None
+
+
+def _standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array) -> _Standardized:
+    mean, variance = _moments(x, axes, how, row)
+    variance = jnp.where(variance < np.inf, variance, np.nan)  # An overflow would otherwise give a row of zeros.
     if row.mask is None:
         rstd = lax.rsqrt(variance + epsilon)
     else:  # A row with nothing in it gives the bias.
         present = row.has_values(axes)
         rstd = jnp.where(present, lax.rsqrt(jnp.where(present, variance, 1) + epsilon), 0)
     rstd = rstd.astype(x.dtype)
-    return deviations * rstd, rstd
+    return _Standardized((x if mean is None else x - mean) * rstd, rstd, mean)
 
 
 @jax.custom_jvp
@@ -180,12 +202,12 @@ class _Evaluation:
             case "norm":
                 return _standardize(self._whole_row(arguments[1:]), axes, value.attribute, row, arguments[0].real)
             case "standardized":
-                pieces, xhat = value.arguments[0].arguments[1:], arguments[0][0]
+                pieces, xhat = value.arguments[0].arguments[1:], arguments[0].xhat
                 return xhat if len(pieces) == 1 else jnp.split(xhat, len(pieces), -1)[pieces.index(value.arguments[1])]
             case "rstd":
-                return arguments[0][1]
+                return arguments[0].rstd
             case "along":
-                return row.means(axes, self._whole_row(arguments[1:]) * arguments[0][0])[0]
+                return row.means(axes, self._whole_row(arguments[1:]) * arguments[0].xhat)[0]
         return (_ELEMENTWISE.get(value.op) or getattr(lax, value.op))(*arguments)
 
 

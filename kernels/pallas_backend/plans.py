@@ -64,9 +64,7 @@ class Chunk(NamedTuple):
 
 def _vector(call: Call) -> int:
     """The elements in a thread's access, so that the narrowest activation moves 16 bytes at a time."""
-    geometry = Geometry.of(call)
-    per_row = [t for t in call.tensors.values() if not t.is_parameter or geometry.varies_by_row(t.shape)]
-    return 16 // min(t.dtype.itemsize for t in per_row)
+    return 16 // min(t.dtype.itemsize for t in call.tensors.values() if t.is_activation)
 
 
 def _row_values(call: Call, threads: int) -> int:

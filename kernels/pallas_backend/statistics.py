@@ -121,13 +121,18 @@ def _centered_rounds(tile: Tile, x: Loader, g: Loader | None) -> tuple[jax.Array
 def moments(tile: Tile, x: Loader, g: Loader | None = None) -> Moments:
     """Of the rows of x. The backward passes g, and gets its two means from the same round of sums."""
     norm = tile.schedule.call.norm
+
+    def rstd_of(variance: jax.Array, means: Means) -> jax.Array:
+        # The product is NaN if the squares overflowed, which would otherwise give a row of zeros.
+        return lax.rsqrt(means["dd"] * 0.0 + (variance + norm.epsilon))
+
     if not norm.center:
         means = _one_round(tile, x, g, None)
-        rstd = lax.rsqrt(means["dd"] + norm.epsilon)
+        rstd = rstd_of(means["dd"], means)
         return Moments(None, rstd, None, None if g is None else means["gd"] * rstd)
 
     shift, means = _centered_rounds(tile, x, g)
-    rstd = lax.rsqrt(jnp.maximum(means["dd"] - means["d"] * means["d"], 0) + norm.epsilon)
+    rstd = rstd_of(jnp.maximum(means["dd"] - means["d"] * means["d"], 0), means)
     if g is None:
         return Moments(shift + means["d"], rstd)
     return Moments(shift + means["d"], rstd, means["g"], (means["gd"] - means["g"] * means["d"]) * rstd)

@@ -37,6 +37,10 @@ _NO_CHOICE = Choice(None, {})
 _trials: contextvars.ContextVar[Mapping[str, Choice]] = contextvars.ContextVar("fusednorm_trials")
 
 
+def is_tuned(call: Call) -> bool:
+    return key(call) in _in_force(call.gpu)
+
+
 def tuned_backend(call: Call) -> str | None:
     """The back end that measured fastest for calls like this one."""
     return _in_force(call.gpu).get(key(call), _NO_CHOICE).backend

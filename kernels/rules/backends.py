@@ -1,5 +1,6 @@
 """Which back end takes a call, and what happens when none can."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -15,10 +16,11 @@ from fusednorm.kernels import compat
 from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.offline.kernel_stats import CompiledKernel
 from fusednorm.kernels.ops import device, reference
-from fusednorm.kernels.ops.operands import Arrays, Operand
+from fusednorm.kernels.ops.operands import Arrays, Operand, stored
 from fusednorm.kernels.ops.spec import Call, Operation, Spec, logger
 from fusednorm.kernels.planning import partial_sums, tuning
 from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.rules import defaults
 
 # In the default order of preference. Imported on first use.
 BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.kernels.pallas_backend"}
@@ -26,7 +28,10 @@ BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.k
 MAX_WIDTH = 2**20
 # An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
 SMALL_BYTES = 8 * 2**20
+SPLIT_ROW = "the normalized axis is split over devices"
 _TOO_SMALL = "the call is small, and this version can't join a CUDA graph"
+# The details of a failure differ by call, so a warning gives those of the first, and comes once.
+_first_failures: dict[tuple[str, type], str] = {}
 _KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
@@ -140,20 +145,46 @@ def too_small(backend: Backend, call: Call) -> str | None:
     return None if backend.joins_cuda_graphs() else _TOO_SMALL
 
 
+def xla_suffices(call: Call) -> str | None:
+    """A layer can't see its neighbours, and XLA would fuse them into a lone RMSNorm that nothing differentiates."""
+    spec = call.spec
+    if spec.differentiated or spec.preferred or spec.needs_kernel or not call.region.plain:
+        return None
+    return None if tuning.is_tuned(at_full_width(call)) else defaults.xla_does_as_well(call)
+
+
 def why_not(call: Call) -> str | None:
     """Why an unsharded call would take the reference, short of compiling it."""
     if call.spec.implementation == "xla" or (call.spec.preferred == "xla" and not call.spec.needs_kernel):
         return "XLA was asked for"
-    if reason := common_refusal(call) or compat.missing():
+    if reason := common_refusal(call) or xla_suffices(call) or compat.missing():
         return reason
     wide = at_full_width(call)
     reasons = [(b := load(name)).missing(wide) or b.refusal(wide) or too_small(b, call) for name in _candidates(wide)]
     return reasons[0] if all(reasons) else None
 
 
+def _shortened(text: str) -> str:
+    """Compilers put the source first and the reason last."""
+    return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def first_that_compiles(call: Call, client: Any) -> str | None:
+    target, wide = device.target(client), at_full_width(call)
+    place = target and jax.sharding.make_single_device_sharding(target)
+    for name in _candidates(wide):
+        backend = load(name)
+        if not (backend.missing(wide) or backend.refusal(wide)):
+            with contextlib.suppress(Exception), jax.default_device(target), lowering_rules.untyped(call.operands):
+                step = jax.jit(functools.partial(run, backend, call), in_shardings=place, out_shardings=place)
+                step.lower(*stored(call.operands))
+                return name
+    return None
 
 
 def lower_reference(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation) -> list[Any]:
@@ -182,12 +213,13 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
                 fault = f"its kernel failed to compile ({type(error).__name__}: {error})"
                 if call.spec.needs_kernel:
                     raise UnsupportedError(f"{name} can't run {call}: {fault}. Try another implementation.") from error
-                # Without the details, which differ by call, so that the warning comes once.
-                faults.append(f"{name}: its kernel failed to compile; force this implementation to see the error")
+                faults.append(f"{name}: {_first_failures.setdefault((name, type(error)), _shortened(fault))}")
                 logger.info("%s: not %s, because %s", call, name, fault)
             else:
                 why = "; ".join(faults + reasons) or ("it is forced" if call.spec.implementation else "it comes first")
                 logger.info("%s: %s%s, because %s", call, name, " interpreted" * call.spec.interpret, why)
+                if faults:
+                    warn_once(f"fusednorm is using its {name} kernels, because of a fault in {'; '.join(faults)}.")
                 return lowered
     settle_for_reference(call.spec, call, "; ".join(faults + reasons), warning="" if chosen else "; ".join(faults))
     return lower_reference(ctx, values, op)

@@ -74,4 +74,4 @@ def _no_kernel_here(ctx: mlir.LoweringRuleContext, call: Call, gpu: device.Gpu |
         return "there is no GPU to compile for; lower under jax.default_device(gpu)"
     if gpu is None:
         return "kernels need a CUDA GPU, or interpret=True to run on the CPU"
-    return backends.common_refusal(call)
+    return backends.common_refusal(call) or backends.xla_suffices(dataclasses.replace(call, gpu=gpu))

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
 from fusednorm.kernels.compat import lowering_rules, staging
-from fusednorm.kernels.compat.partitioner import SHARDS, CallbackSlots, emit_partitioned
+from fusednorm.kernels.compat.partitioner import SHARDS, CallbackSlots, emit_partitioned, raise_plainly
 from fusednorm.kernels.ops import reference
 from fusednorm.kernels.ops.operands import Operand, stored
 from fusednorm.kernels.ops.spec import Call, Operation
@@ -24,7 +25,9 @@ from fusednorm.kernels.rules.tiling import Tiling
 def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
     slots = CallbackSlots(ctx) if op.spec.interpret else None
     split = _Split(op, call, lowering_rules.device_teams(ctx).tolist(), slots)
-    key = None if slots else split.cache_key(ctx.module_context.platforms)
+    key = None if slots else split.cache_key(ctx.module_context.platforms, ctx.module_context.backend)
+    if op.spec.needs_kernel:
+        raise_plainly(backends.UnsupportedError)
     return emit_partitioned(ctx, values, split.partition, _sharding_rule(call), key)
 
 
@@ -35,15 +38,14 @@ def _has_pieces(call: Call) -> bool:
 def _sharding_rule(call: Call) -> str:
     """Parameters get factors of their own along the row, or a sharded scale would split x's features.
 
-    So do all the arrays of a row in pieces, which stays on one device.
+    So do all the arrays of a row in pieces, which stays on one device. Gradients follow x, and so need no gather.
     """
     has_pieces = _has_pieces(call)
 
     def factors(tensor: Operand) -> str:
+        is_apart = has_pieces or (tensor.is_parameter and not tensor.gradient_of)
         return " ".join(
-            f"{tensor.name}{axis}"
-            if size == 1 or ((tensor.is_parameter or has_pieces) and axis in call.spec.axes)
-            else f"axis{axis}"
+            f"{tensor.name}{axis}" if size == 1 or (is_apart and axis in call.spec.axes) else f"axis{axis}"
             for axis, size in enumerate(tensor.shape)
         )
 
@@ -57,9 +59,11 @@ class _Split:
     teams: list[list[int]]
     slots: CallbackSlots | None
 
-    def cache_key(self, platforms: Sequence[str]) -> str:
+    def cache_key(self, platforms: Sequence[str], client: Any) -> str:
         """The shards' code is not in the program that JAX hashes, so this stands for it."""
         faults = [backends.load(name).missing(self.call) for name in backends.BACKENDS]
+        if jax.config.jax_compilation_cache_dir:  # Or a passing failure's fallback would stay on disk for good.
+            faults.append(backends.first_that_compiles(self.call, client))
         parts = (self, list(platforms), faults, tuning.fingerprint(self.call.gpu), tuning.code_version())
         return "fusednorm-" + hashlib.sha256(repr(parts).encode()).hexdigest()
 
@@ -105,8 +109,11 @@ class _Split:
             return backends.lower(ctx, values, op, call)
 
         if tiling.shards_along(spec.axes) > 1:
-            backends.settle_for_reference(spec, self.call, "the normalized axis is split over devices")
-            values = reference.evaluate(op, *operands, row=reference.Row(None, SHARDS, tiling.groups(spec.axes)))
+            backends.settle_for_reference(spec, self.call, backends.SPLIT_ROW)
+            groups = tiling.groups(spec.axes)
+            places = np.argsort(np.ravel(groups)) % len(groups[0])
+            row = reference.Row(None, SHARDS, groups, jnp.asarray(places)[lax.axis_index(SHARDS)])
+            values = reference.evaluate(op, *operands, row=row)
         else:
             values = staging.stage(lower_shard, operands, stored(call.results))
         pairs = zip(values, self.op.results, strict=True)

@@ -19,7 +19,7 @@ from fusednorm.kernels.ops.device import INTERPRETED
 from fusednorm.kernels.ops.operands import Arrays, Operand, unit_axes
 from fusednorm.kernels.ops.spec import Kind, Operation
 from fusednorm.kernels.ops.values import ZERO
-from fusednorm.kernels.rules import lowering
+from fusednorm.kernels.rules import backends, lowering
 
 _KINDS: tuple[Kind, ...] = ("forward", "tangent", "backward")
 PRIMITIVES = {kind: Primitive(f"fusednorm_{kind}") for kind in _KINDS}
@@ -36,6 +36,10 @@ def _by_name(operands: Sequence[Operand], values: Sequence[Any]) -> dict[str, An
 
 
 def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core.ShapedArray]:
+    is_whole_rows = op.kind == "forward" and all(t.pieces == 1 for t in op.operands + op.results)
+    activations = [aval for aval, operand in zip(avals, op.operands, strict=True) if operand.is_activation]
+    if op.spec.needs_kernel and is_whole_rows and all(array_types.is_split(a, op.spec.axes) for a in activations):
+        backends.settle_for_reference(op.spec, op.call(avals, INTERPRETED), backends.SPLIT_ROW)
     return [array_types.result_type(avals, result) for result in op.call(avals, INTERPRETED).results]
 
 

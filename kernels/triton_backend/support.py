@@ -1,6 +1,5 @@
 """Which installations, GPUs and calls the kernels cover."""
 
-import functools
 import importlib
 import itertools
 
@@ -12,8 +11,8 @@ _TOOLCHAIN = "fusednorm.kernels.triton_backend.toolchain"
 _INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run: pip install jax-triton 'jax[cuda13]'"
 
 
-@functools.cache
 def _import_fault(interpret: bool) -> str | None:
+    """Asked anew each time, since the cause may pass."""
     package = "Triton"
     try:
         toolchain, package = importlib.import_module(_TOOLCHAIN), "jax-triton"

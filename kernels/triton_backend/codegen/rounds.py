@@ -131,7 +131,8 @@ def _term(reduction: Value) -> Value:
 
 def _rstd(moments: Value) -> Value:
     epsilon, _, _, variance = moments.arguments
-    return Value("named", apply("rsqrt", variance + epsilon), attribute="rstd")
+    # The product is NaN if the variance overflowed, which would otherwise give a row of zeros.
+    return Value("named", apply("rsqrt", variance * 0.0 + (variance + epsilon)), attribute="rstd")
 
 
 def _in_moments(value: Value) -> Value:

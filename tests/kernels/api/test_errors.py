@@ -65,3 +65,21 @@ def test_a_bad_preference_in_the_environment(monkeypatch):
     monkeypatch.setenv("FUSEDNORM_IMPLEMENTATION", "fast")
     with pytest.raises(ValueError, match=r"FUSEDNORM_IMPLEMENTATION must be one of .* but got 'fast'"):
         rms_norm(X)
+
+
+@pytest.mark.parametrize("shape", [(8,), [8], (3, 8)], ids=str)
+@pytest.mark.parametrize("norm", [layer_norm, rms_norm, add_layer_norm, add_rms_norm])
+def test_pytorchs_normalized_shape_is_not_taken_for_a_scale(norm, shape):
+    arrays = (X, X) if "add" in norm.__name__ else (X,)
+    with pytest.raises(TypeError, match=r"normalized shape, as PyTorch takes it\. Leave it out"):
+        norm(*arrays, shape, axis=range(-len(shape), 0))
+
+
+@pytest.mark.parametrize("scale", [(7,), (8.0,), np.array([8]), 8], ids=repr)
+def test_any_other_number_is_a_scale(scale):
+    np.testing.assert_allclose(rms_norm(X, scale), X * scale, rtol=1e-5)
+
+
+def test_a_sum_with_no_dtype_asks_for_one():
+    with pytest.raises(TypeError, match=r"none for float32 and float8_e4m3fn\. Pass residual_dtype"):
+        add_rms_norm(X, X.astype(jnp.float8_e4m3fn))

@@ -3,6 +3,7 @@
 import contextlib
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,10 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fusednorm import add_rms_norm, layer_norm, rms_norm
+from fusednorm import FusedLayerNorm, FusedRMSNorm, add_rms_norm, layer_norm, rms_norm
+from fusednorm.kernels import offline
 from tests.backends import REFERENCE, TRITON, over
+from tests.kernels.fusion.support import count, training
 from tests.transforms import NORMS, TRANSFORMS, assert_close, cubic_loss
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -115,10 +118,34 @@ def test_a_split_feature_axis(kind, partitioned, monkeypatch):
     assert got[0].sharding.is_equivalent_to(args[0].sharding, 3)
 
 
-def test_a_forced_kernel_refuses_a_split_feature_axis():
-    (x,) = place(draw()[:1], mesh_of(AUTO, AUTO), [P("data", None, "model")])
-    with pytest.raises(Exception, match="the normalized axis is split over devices"):
-        jax.jit(lambda x: rms_norm(x, **TRITON))(x)
+def test_a_split_row_far_from_zero_stays_accurate(monkeypatch):
+    monkeypatch.setattr("fusednorm.kernels.ops.spec.Spec.needs_kernel", False)
+    x = 1e4 + draw((8, 768))[0] + np.repeat(np.float32([0, 3]), 384)
+    x[0] = 100000.7
+    placed = place([x], mesh_of(AUTO, AUTO), [P("model", "data")])
+    y = jax.jit(lambda x: layer_norm(x, interpret=True))(*placed)
+    assert not np.asarray(y)[0].any()
+    assert_close(y, layer_norm(x - 1e4), 2e-3)
+
+
+@pytest.mark.gpu_compiler
+@pytest.mark.parametrize("layers", [(nn.LayerNorm, FusedLayerNorm), (nn.RMSNorm, FusedRMSNorm)], ids=["layer", "rms"])
+def test_split_features_need_no_more_collectives_than_in_flax(layers):
+    mesh = jax.sharding.Mesh(np.reshape(offline.devices(), (4, 2)), ("data", "model"), (AUTO, AUTO))
+    x = jax.ShapeDtypeStruct((8192, 12288), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model")))
+    parameters = jax.eval_shape(layers[0]().init, jax.random.key(0), x.update(sharding=None))
+    parameters = jax.tree.map(lambda leaf: leaf.update(sharding=NamedSharding(mesh, P())), parameters)
+    flax, ours = (count(training(layer(dtype=x.dtype).apply), (parameters, x), x).collectives for layer in layers)
+    assert set(ours) == {"all-reduce"} and len(ours) <= len(flax)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_a_forced_kernel_refuses_a_split_feature_axis_in_one_line(kind):
+    with jax.set_mesh(mesh_of(kind, kind)):
+        x, norm = jax.device_put(draw()[0], P("data", None, "model")), jax.jit(lambda x: rms_norm(x, **TRITON))
+        with pytest.raises(ValueError, match="the normalized axis is split over devices") as caught:
+            norm.trace(x) if kind == EXPLICIT else norm(x)
+    assert str(caught.value).startswith("implementation='triton' must") and "\n" not in str(caught.value)
 
 
 @both

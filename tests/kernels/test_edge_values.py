@@ -1,0 +1,175 @@
+"""Values and types at the edges: each gives the right result or a whole row of NaN, alone and inside a region."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from fusednorm import add_layer_norm, add_rms_norm, fuse, layer_norm, rms_norm
+from fusednorm.bench import accuracy
+from fusednorm.bench.accuracy import Case, oracle
+from fusednorm.flax_layers.nnx import FusedLayerNorm
+from tests.backends import EVERY, KERNELS, TRITON, TRITON_KERNELS, over
+from tests.kernels.fusion.support import assert_close, normal, regions, run_on_kernels, with_gradients
+
+WAYS = EVERY | {"region": TRITON | {"in_region": True}}
+either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+
+
+def seeded(examples):
+    return settings(
+        max_examples=examples, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+
+
+def norm_of(center, in_region=False, **options):
+    norm = functools.partial(layer_norm if center else rms_norm, **options)
+    if not in_region:
+        return norm
+    fused = fuse(lambda x: -norm(-x), **TRITON)
+    assert regions(fused, normal(2, 8))
+    return fused
+
+
+def y_and_dx(norm):
+    def step(x, dy):
+        y, pull = jax.vjp(norm, x)
+        return y, pull(dy)[0]
+
+    return jax.jit(step)
+
+
+def truth(x, dy, center, epsilon=1e-6):
+    options = dict(center=center, axes=(1,), epsilon=epsilon, scale_offset=0.0, round_before_scale_to=None)
+    results = oracle.norm(x, dy, None, None, None, **options)
+    return results["y"], results["dx"]
+
+
+def row_errors(got, want):
+    return np.linalg.norm(np.float64(got) - want, axis=1) / np.linalg.norm(want, axis=1)
+
+
+@over(WAYS)
+@either_norm
+def test_a_row_whose_squares_overflow_is_all_nan_and_alone(backend, center):
+    x, dy = normal(3, 4096) * np.float32([[1e18], [1], [1e16]]), normal(3, 4096, seed=1)
+    for got, want in zip(y_and_dx(norm_of(center, **backend))(x, dy), truth(x, dy, center), strict=True):
+        assert np.isnan(got[0]).all() and max(row_errors(got, want)[1:]) < 1e-5
+
+
+@over(WAYS)
+@either_norm
+@pytest.mark.parametrize(
+    ("dtype", "bound"),
+    [("float32", 1e-5), *(pytest.param(*p, marks=pytest.mark.slow) for p in [("bfloat16", 4e-3), ("float16", 6e-4)])],
+)
+def test_magnitudes_over_the_whole_range(backend, center, dtype, bound):
+    info, norm = jnp.finfo(dtype), jax.jit(norm_of(center, dtype="float32", **backend))
+    top = np.log2(float(info.max)) - 3
+
+    @seeded(3)
+    @given(st.floats(0, 1))
+    def check(offset):
+        powers = np.linspace(info.minexp + 10, top - 1, 16) + offset
+        x = (normal(16, 128) * 2.0 ** powers[:, None]).astype(info.dtype)
+        y = np.asarray(norm(x))
+        overflows = np.isnan(y).all(1) & ((np.float64(x) ** 2).sum(1) > 1e38)
+        assert np.all(overflows | (row_errors(y, truth(x, x, center)[0]) <= bound))
+
+    check()
+
+
+@over(WAYS)
+@pytest.mark.parametrize("width", [768, pytest.param(5120, marks=pytest.mark.slow)])
+def test_constant_rows(backend, width):
+    step, dy = y_and_dx(norm_of(True, epsilon=1e-12, **backend)), normal(8, width)
+
+    @seeded(3)
+    @given(st.lists(st.floats(-(2.0**40), 2.0**40, width=32, allow_subnormal=False), min_size=7, max_size=7))
+    def check(values):
+        x = np.repeat(np.float32([100000.7, *values])[:, None], width, 1)
+        y, dx = step(x, dy)
+        assert not np.asarray(y).any() and max(row_errors(dx, truth(x, dy, True, 1e-12)[1])) < 1e-5
+
+    check()
+
+
+@pytest.mark.parametrize("has_residual", [True, False])
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e3m4"])
+@pytest.mark.parametrize(("add_norm", "norm"), [(add_rms_norm, rms_norm), (add_layer_norm, layer_norm)])
+def test_an_8_bit_sum_is_rounded_as_astype_does(add_norm, norm, dtype, has_residual):
+    @jax.jit
+    def step(x):
+        (y, total), pull = jax.vjp(lambda x: add_norm(x, x * 0 if has_residual else None, residual_dtype=dtype), x)
+        return y, total, pull((x[::-1] * 1e-6, jnp.zeros_like(total)))[0]
+
+    @seeded(10)
+    @given(st.lists(st.floats(-1, 1, width=32), min_size=3, max_size=3))
+    def check(shares):
+        x = np.float32([0.67, *shares, 1e-4, 0.01]) * float(jnp.finfo(dtype).max)
+        (y, total, dx), rounded = step(x), np.float32(x.astype(jnp.dtype(dtype)))
+        np.testing.assert_array_equal(np.float32(total), rounded)
+        assert_close((y, dx), y_and_dx(norm)(rounded, x[::-1] * 1e-6), 1e-4)
+
+    check()
+    x = np.float32([300, 1, 2, 3])
+    assert add_norm(x, x * 0 if has_residual else None, residual_dtype="float8_e4m3fn")[1].tolist() == [288, 1, 2, 3]
+
+
+def test_an_8_bit_residual_is_added_in_the_dtype_asked_for():
+    x = normal(2, 8)
+    eight = x.astype(jnp.float8_e4m3fn)
+    assert_close(add_rms_norm(x, eight, residual_dtype="float32"), add_rms_norm(x, np.float32(eight)))
+
+
+@pytest.mark.parametrize("wide", [False, True], ids=["x32", "x64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("number", [1.001, 2])
+def test_a_weakly_typed_residual_gives_way(dtype, number, wide):
+    with jax.enable_x64(wide):
+        x, weak = jnp.asarray(normal(2, 128, dtype=dtype)), jnp.full((2, 128), number)
+        layer = FusedLayerNorm(128, rngs=nnx.Rngs(0), promote_dtype=lambda arrays, dtype: arrays)
+        for _, total in (add_rms_norm(x, weak, **TRITON), add_layer_norm(weak, x), layer(x, residual=weak)):
+            assert total.dtype == dtype
+        assert_close(add_rms_norm(x, weak), (rms_norm(x + weak), x + weak), 0)
+
+
+@over(KERNELS)
+@either_norm
+@pytest.mark.parametrize(
+    ("width", "param_dtype"), [(256, "bfloat16"), pytest.param(16384, "float32", marks=pytest.mark.slow)]
+)
+def test_a_rows_bits_do_not_depend_on_its_batch_with_per_sample_parameters(backend, center, width, param_dtype):
+    case = Case((4, 3, width), center=center, param_shape=(4, 1, width), param_dtype=param_dtype, use_bias=False)
+    values = accuracy.inputs(case)
+    whole = jax.jit(accuracy.step(case, **backend))(values)
+    for samples, tokens in ((1, 3), (2, 1)):
+        part = jax.jit(accuracy.step(case, **backend))({k: v[:samples, :tokens] for k, v in values.items()})
+        for name in ("y", "dx"):
+            np.testing.assert_array_equal(part[name], whole[name][:samples, :tokens], name)
+
+
+@over(TRITON_KERNELS)
+@either_norm
+def test_a_traced_epsilon_is_fused_and_has_a_gradient(backend, center):
+    def function(x, scale, epsilon, **backend):
+        return (layer_norm if center else rms_norm)(x, scale, epsilon=epsilon, **backend)
+
+    def formula(x, scale, epsilon):
+        x -= center * x.mean(-1, keepdims=True)
+        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale
+
+    arguments = jnp.asarray(normal(37, 96)), normal(96), jnp.float32(0.3)
+    want = with_gradients(formula)(*arguments)
+    assert_close(run_on_kernels(with_gradients(functools.partial(function, **backend)), *arguments), want)
+    assert_close(run_on_kernels(with_gradients(fuse(lambda *a: function(*a) + 0.0, **backend)), *arguments), want)
+
+
+def test_an_nnx_layers_array_epsilon_is_fused():
+    layer, x = FusedLayerNorm(96, epsilon=jnp.float32(0.3), rngs=nnx.Rngs(0), **TRITON), normal(3, 96)
+    assert_close(run_on_kernels(lambda layer: layer(x), layer), layer_norm(x, epsilon=0.3))
