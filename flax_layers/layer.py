@@ -12,6 +12,7 @@ from flax.typing import Initializer
 from jax.typing import ArrayLike
 
 from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.grouping import check_activation, normalize_groups
 from fusednorm.kernels.api.normalize import normalize
 from fusednorm.kernels.ops.operands import Shape
 
@@ -32,8 +33,10 @@ def check_arguments(layer: Any) -> None:
         validation.epsilon(layer.epsilon)
     validation.number("scale_offset", layer.scale_offset)
     validation.implementation(layer.implementation)
+    if hasattr(layer, "num_groups"):
+        check_activation(layer.activation)
     for name in ("dtype", "param_dtype", "residual_dtype"):
-        validation.inexact_dtype(name, getattr(layer, name), np.dtype("float32"))
+        validation.inexact_dtype(name, getattr(layer, name, None), np.dtype("float32"))
     if isinstance(layer.reduction_axes, Iterable) and not tuple(layer.reduction_axes):
         raise ValueError(
             f"reduction_axes must name at least one axis, but got {layer.reduction_axes!r}. The last axis is -1."
@@ -66,6 +69,13 @@ def _along_features(name: str, parameter: ArrayLike | None, shape: Shape, axes: 
     return given.reshape(wanted)
 
 
+def _flax_options(layer: Any, *arrays: jax.Array | None) -> dict[str, Any]:
+    with jax.numpy_dtype_promotion("standard"):  # Nothing is cast, so strict promotion has nothing to object to.
+        dtype = dtypes.canonicalize_dtype(*arrays) if layer.dtype is None else layer.dtype
+    names = ("epsilon", "use_fast_variance", "axis_name", "axis_index_groups")
+    return {"dtype": dtype, **{name: getattr(layer, name) for name in names}}
+
+
 def apply(
     layer: Any,
     x: ArrayLike,
@@ -81,10 +91,6 @@ def apply(
     features = feature_axes(layer, x.shape)
     scale = _along_features("scale", scale, x.shape, features)
     bias = _along_features("bias", bias, x.shape, features)
-    dtype = layer.dtype
-    if dtype is None:
-        with jax.numpy_dtype_promotion("standard"):  # Nothing is cast, so strict promotion has nothing to object to.
-            dtype = dtypes.canonicalize_dtype(x, scale, bias)
     if residual is UNSET:
         options.pop("residual_dtype", None)
     y, total = normalize(
@@ -93,15 +99,26 @@ def apply(
         scale,
         bias,
         axis=validation.axes(layer.reduction_axes, x.shape, "reduction_axes"),
-        epsilon=layer.epsilon,
-        dtype=dtype,
-        use_fast_variance=layer.use_fast_variance,
         mask=mask,
-        axis_name=layer.axis_name,
-        axis_index_groups=layer.axis_index_groups,
+        **_flax_options(layer, x, scale, bias),
         **options,
     )
     return y if residual is UNSET else (y, total)
+
+
+def apply_to_groups(layer: Any, x: jax.Array, scale: Any, bias: Any, mask: ArrayLike | None, **options: Any) -> Any:
+    (last,), pixel_axes = validation.axes(-1, x.shape), None
+    if layer.reduction_axes is not None:
+        axes = validation.axes(layer.reduction_axes, x.shape, "reduction_axes")
+        if axes[-1] != last:
+            raise ValueError(
+                f"reduction_axes must include the channels, which are the last axis, but got {layer.reduction_axes!r} "
+                f"for shape {x.shape}. Add -1."
+            )
+        pixel_axes = axes[:-1]
+    scale, bias = _along_features("scale", scale, x.shape, (last,)), _along_features("bias", bias, x.shape, (last,))
+    options = _flax_options(layer, x, scale, bias) | fused_options(layer) | options
+    return normalize_groups(x, scale, bias, activation=layer.activation, pixel_axes=pixel_axes, mask=mask, **options)
 
 
 def fused_options(layer: Any) -> dict[str, Any]:

@@ -6,14 +6,26 @@ import warnings
 from typing import Any, Self
 
 import flax.linen as nn
-from flax.linen.normalization import LayerNorm, RMSNorm  # Not from `nn`, where a user may rebind them.
+from flax.linen.normalization import GroupNorm, LayerNorm, RMSNorm  # Not from `nn`, where a user may rebind them.
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
 from fusednorm.flax_layers import layer
 from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.grouping import Activation
 
-__all__ = ["FusedLayerNorm", "FusedRMSNorm"]
+__all__ = ["FusedGroupNorm", "FusedLayerNorm", "FusedRMSNorm"]
+
+
+def _parameters(module: LayerNorm | RMSNorm | GroupNorm, shape: list[int], scale_offset: float) -> tuple[Any, Any]:
+    scale = bias = None
+    # In Flax's order, because each parameter's random key depends on how many came before it.
+    if module.use_scale:
+        scale_init = layer.scale_initializer(module.scale_init, scale_offset)
+        scale = module.param("scale", scale_init, shape, module.param_dtype)
+    if not isinstance(module, RMSNorm) and module.use_bias:
+        bias = module.param("bias", module.bias_init, shape, module.param_dtype)
+    return scale, bias
 
 
 def run_fused(
@@ -28,14 +40,7 @@ def run_fused(
 ) -> Any:
     """The body of `__call__`, for a fused layer or for one of Flax's own."""
     x = validation.array("x", x)
-    shape = [x.shape[axis] for axis in layer.feature_axes(module, x.shape)]
-    scale = bias = None
-    # In Flax's order, because each parameter's random key depends on how many came before it.
-    if module.use_scale:
-        scale_init = layer.scale_initializer(module.scale_init, scale_offset)
-        scale = module.param("scale", scale_init, shape, module.param_dtype)
-    if isinstance(module, LayerNorm) and module.use_bias:
-        bias = module.param("bias", module.bias_init, shape, module.param_dtype)
+    scale, bias = _parameters(module, [x.shape[axis] for axis in layer.feature_axes(module, x.shape)], scale_offset)
     return layer.apply(
         module,
         x,
@@ -60,7 +65,7 @@ class _CatchesOtherLibrariesHabits:
                 f"{cls.__qualname__} is a Linen module and takes no {' or '.join(foreign)}. "
                 "For NNX, import the class from fusednorm.flax_layers.nnx."
             )
-        if args and isinstance(args[0], numbers.Integral) and int(args[0]) >= 1:
+        if args and isinstance(args[0], numbers.Integral) and int(args[0]) >= 1 and "num_groups" not in fields:
             warnings.warn(
                 f"{cls.__qualname__}({args[0]}) sets epsilon to {args[0]}, not the width, which a Linen layer takes "
                 f"from its input. Write {cls.__qualname__}(), or epsilon={args[0]} if you mean it.",
@@ -130,7 +135,35 @@ class FusedRMSNorm(_CatchesOtherLibrariesHabits, RMSNorm):
         return run_fused(self, x, mask=mask, residual=residual, **layer.fused_options(self))
 
 
+class FusedGroupNorm(_CatchesOtherLibrariesHabits, GroupNorm):
+    """`flax.linen.GroupNorm` on fused kernels, with the same arguments, parameters and automatic name.
+
+    `activation` is an elementwise function, such as `nn.silu`, that runs inside the kernels. The other new arguments
+    are those of `FusedLayerNorm`.
+    """
+
+    scale_init: Initializer | None = None  # type: ignore[assignment]
+    activation: Activation | None = dataclasses.field(default=None, kw_only=True)
+    promote_stats: bool = dataclasses.field(default=True, kw_only=True)
+    scale_offset: float = dataclasses.field(default=0.0, kw_only=True)
+    implementation: str | None = dataclasses.field(default=None, kw_only=True)
+    interpret: bool = dataclasses.field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        layer.check_arguments(self)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:
+        x = validation.array("x", x)
+        scale, bias = _parameters(self, list(x.shape[-1:]), self.scale_offset)
+        groups = {"num_groups": self.num_groups, "group_size": self.group_size}
+        promote_stats = self.promote_stats and self.force_float32_reductions
+        return layer.apply_to_groups(self, x, scale, bias, mask, promote_stats=promote_stats, **groups)
+
+
 # Linen names an unnamed layer after `__name__`, and checkpoints and initial values depend on that name.
 # Pickle goes by `__qualname__`, which stays ours.
+FusedGroupNorm.__name__ = GroupNorm.__name__
 FusedLayerNorm.__name__ = LayerNorm.__name__
 FusedRMSNorm.__name__ = RMSNorm.__name__

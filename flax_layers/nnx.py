@@ -7,14 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
-from flax.nnx.nn.normalization import LayerNorm, RMSNorm  # Not from `nnx`, where a user may rebind them.
+from flax.nnx.nn.normalization import GroupNorm, LayerNorm, RMSNorm  # Not from `nnx`, where they may be rebound.
 from flax.typing import Axes, Dtype, Initializer, PromoteDtypeFn
 from jax.typing import ArrayLike
 
 from fusednorm.flax_layers import layer
 from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.grouping import Activation, group_count
 
-__all__ = ["FusedLayerNorm", "FusedRMSNorm"]
+__all__ = ["FusedGroupNorm", "FusedLayerNorm", "FusedRMSNorm"]
 
 _NO_METADATA: Mapping[str, Any] = MappingProxyType({})
 _ZEROS = nnx.initializers.zeros_init()
@@ -181,3 +182,42 @@ class FusedRMSNorm(RMSNorm):
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: layer.Residual = layer.UNSET) -> Any:
         """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
         return _run_fused(self, x, mask, residual)
+
+
+class FusedGroupNorm(GroupNorm):
+    """`flax.nnx.GroupNorm` on fused kernels, with the same arguments and state.
+
+    `activation` is an elementwise function, such as `nnx.silu`, that runs inside the kernels. The other new arguments
+    are those of `FusedLayerNorm`.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        num_groups: int | None = 32,
+        group_size: int | None = None,
+        *,
+        scale_init: Initializer | None = None,
+        activation: Activation | None = None,
+        promote_stats: bool = True,
+        scale_offset: float = 0.0,
+        implementation: str | None = None,
+        interpret: bool = False,
+        **flax_options: Any,
+    ) -> None:
+        _check_parameters(num_features, flax_options.get("param_dtype"))
+        group_count(num_features, num_groups, group_size)
+        scale_init = layer.scale_initializer(scale_init, scale_offset)
+        super().__init__(num_features, num_groups, group_size, scale_init=scale_init, **flax_options)
+        self.activation = activation
+        self.promote_stats = promote_stats
+        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
+        self.implementation = implementation
+        self.interpret = interpret
+        layer.check_arguments(self)
+
+    def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:
+        x, (scale, bias) = validation.array("x", x), (None if v is None else v[...] for v in (self.scale, self.bias))
+        if self.promote_dtype is not dtypes.promote_dtype:
+            x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
+        return layer.apply_to_groups(self, x, scale, bias, mask, num_groups=self.num_groups)

@@ -1,14 +1,15 @@
-"""Fused LayerNorm and RMSNorm for JAX and Flax. The NNX layers are in `fusednorm.flax_layers.nnx`."""
+"""Fused LayerNorm, RMSNorm and GroupNorm for JAX and Flax. The NNX layers are in `fusednorm.flax_layers.nnx`."""
 
 import sys
 
 from fusednorm.flax_layers.casting import cast_params
 from fusednorm.flax_layers.fusing import fuse_norms
-from fusednorm.flax_layers.linen import FusedLayerNorm, FusedRMSNorm
-from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from fusednorm.flax_layers.linen import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm
+from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from fusednorm.kernels.api.fusing import fuse
 
 __all__ = [
+    "FusedGroupNorm",
     "FusedLayerNorm",
     "FusedRMSNorm",
     "add_layer_norm",
@@ -16,6 +17,7 @@ __all__ = [
     "cast_params",
     "fuse",
     "fuse_norms",
+    "group_norm",
     "layer_norm",
     "rms_norm",
 ]

@@ -1,10 +1,11 @@
-"""The public functions. Each hands all of its arguments to `normalize`, by name."""
+"""The public functions. Each hands all of its arguments on, by name."""
 
 from collections.abc import Sequence
 
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
+from fusednorm.kernels.api.grouping import Activation, normalize_groups
 from fusednorm.kernels.api.normalize import normalize
 
 
@@ -110,3 +111,37 @@ def add_rms_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one pass over memory. See `add_layer_norm`."""
     return normalize(**locals(), bias=None, center=False)
+
+
+def group_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-6,
+    dtype: DTypeLike | None = None,
+    activation: Activation | None = None,
+    use_fast_variance: bool = True,
+    promote_stats: bool = True,
+    scale_offset: float = 0.0,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> jax.Array:
+    """`activation(layer_norm(...))` over each group of channels and all of a sample's pixels, rounded once.
+
+    Args:
+        x: The input, of shape (samples, ..., channels).
+        scale: One for each channel, or any shape that broadcasts to x's, such as (samples, 1, 1, channels).
+        bias: Shaped like `scale`, by the same rule.
+        num_groups: It must divide the channels.
+        activation: An elementwise function, such as `jax.nn.silu`, which then runs inside the kernels.
+
+    The other arguments are those of `layer_norm`.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> group_norm(jnp.array([[1.0, 3.0, 9.0, 5.0]]), num_groups=2, activation=jax.nn.relu).round(3).tolist()
+        [[0.0, 1.0, 1.0, 0.0]]
+    """
+    return normalize_groups(**locals())

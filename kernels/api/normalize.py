@@ -11,9 +11,10 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.ops import array_types, reference
-from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ops.operands import Arrays, Operand, Shape
 from fusednorm.kernels.ops.regions import PlainNorm, plain_operand, plain_region
 from fusednorm.kernels.ops.spec import Operation, Spec
+from fusednorm.kernels.ops.values import Value
 from fusednorm.kernels.rules import backends, primitives
 
 
@@ -23,15 +24,22 @@ def promote(*dtypes: DTypeLike) -> np.dtype:
         return jax.dtypes.canonicalize_dtype(functools.reduce(jnp.promote_types, dtypes))
 
 
-def _compute_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
+def compute_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
     # JAX promotes no 8-bit float, and f32 holds them all.
     return promote(jnp.float32, *(d for d in dtypes if d.itemsize > 2 and jnp.issubdtype(d, jnp.inexact)))
 
 
-def run_spec(axes: tuple[int, ...], compute_dtype: np.dtype, implementation: Any, interpret: Any) -> Spec:
+def run_spec(axes: tuple[int, ...], dtype: np.dtype, implementation: Any, interpret: Any) -> Spec:
     """With what the environment says now."""
     forced, preferred = validation.implementation(implementation), validation.preferred_implementation()
-    return Spec(axes, compute_dtype, forced, preferred, bool(interpret), validation.sm_margin())
+    return Spec(axes, dtype, forced, preferred, bool(interpret), validation.sm_margin())
+
+
+def _described(name: str, array: jax.Array, shape: Shape, axes: tuple[int, ...]) -> Operand:
+    """An InstanceNorm's scale has one number for each row, and so needs no copy for each column."""
+    operand, is_last = plain_operand(name, array.dtype), all(size == 1 for size in shape[axes[-1] + 1 :])
+    is_scalar = operand.is_parameter and not is_last and all(array.shape[axis] == 1 for axis in axes)
+    return operand._replace(role="scalar") if is_scalar else operand
 
 
 def normalize(
@@ -54,6 +62,8 @@ def normalize(
     mask: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     axis_index_groups: Any = None,
+    is_grouped: bool = False,
+    activation: Value | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """y, and the sum that it normalizes. Without a residual that sum is x, cast to `residual_dtype` if one is given."""
     x = validation.array("x", x)
@@ -87,7 +97,7 @@ def normalize(
             )
 
     traced_epsilon = isinstance(epsilon, jax.core.Tracer)
-    spec = run_spec(axes, _compute_dtype(wide), implementation, interpret)
+    spec = run_spec(axes, compute_dtype(wide), implementation, interpret)
     norm = PlainNorm(
         center=center,
         epsilon=0.0 if traced_epsilon else validation.epsilon(epsilon),
@@ -95,12 +105,14 @@ def normalize(
         promote_stats=bool(promote_stats),
         scale_offset=validation.number("scale_offset", scale_offset),
         round_before_scale=bool(round_before_scale),
+        is_grouped=is_grouped,
+        activation=activation,
     )
     if traced_epsilon:
         arrays["epsilon"] = validation.traced_epsilon(epsilon, x.ndim, jnp.finfo(spec.compute_dtype).dtype)
     all_dtypes = wide + [array.dtype for array in arrays.values()]
     arrays = {name: a.astype(np.uint8) if a.dtype == np.bool_ else a for name, a in arrays.items()}  # Not as masks.
-    operands = tuple(plain_operand(name, array.dtype) for name, array in arrays.items())
+    operands = tuple(_described(name, array, x.shape, axes) for name, array in arrays.items())
     op = Operation("forward", spec, plain_region(norm, operands, tuple(results)), operands, tuple(results))
     beyond_primitives = {
         "kernels take no mask": mask is not None,

@@ -31,7 +31,7 @@ Tiling = np.ndarray  # Device numbers, laid out as an array's axes and then one 
 SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
 # Looked up now, since a failure inside XLA's callback would be too late to fall back.
 _tiled, _COPIES = xla_client.HloSharding.subgroup_with_device_ordering, xla_client.OpSharding.Type.REPLICATED
-_MOST_CALLBACKS = 2  # An interpreted backward of looped rows has two launches.
+_MOST_CALLBACKS = 16  # One for each interpreted launch. A split reduction has two for each round, and a last.
 
 
 def _decode(sharding: Any, rank: int, count: int) -> Tiling:

@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from fusednorm.kernels.compat import jaxprs
-from fusednorm.kernels.ops.values import COMPARISONS, LOGIC, ONE, ZERO, Value, apply, constant, rewrite
+from fusednorm.kernels.ops.values import COMPARISONS, LOGIC, ONE, ZERO, Value, apply, constant, placeholder, rewrite
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 EIGHT_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2")
@@ -122,7 +122,7 @@ def _power(x: Value, exponent: Value) -> Value:
 
 
 def _placeholders(equation: Any) -> list[Value]:
-    return [Value("placeholder", attribute=index) for index in range(len(equation.invars))]
+    return [placeholder(index) for index in range(len(equation.invars))]
 
 
 def _template(equation: Any, orders: int) -> Value | None:
@@ -152,6 +152,17 @@ def _with_slopes(equation: Any, orders: int) -> Value:
         raw = _read(jax.make_jaxpr(slope)(*(var.aval for var in inputs)), arguments, orders - 1)
         terms += [argument, rewrite([raw], {}, _without_zero_terms)[raw]]
     return Value("slopes", *terms) if orders else terms[0]
+
+
+def template_of(function: Callable[..., Any], like: jax.ShapeDtypeStruct) -> Value | None:
+    """A function of one array in terms of a placeholder, or None if it is not elementwise or holds arrays."""
+    try:
+        jaxpr = jax.make_jaxpr(lambda x: function(x))(like)
+        (result,) = jaxpr.out_avals
+        formula = _read(jaxpr, [placeholder(0)], _ORDERS)
+    except Exception:  # If it is the function's own, it comes again when that is called.
+        return None
+    return formula if (result.shape, result.dtype) == (like.shape, like.dtype) else None
 
 
 def _without_zero_terms(value: Value) -> Value:

@@ -31,6 +31,8 @@ class Norm(NamedTuple):
 
     @property
     def kind(self) -> str:
+        if self.center and self.axes[-1] - self.axes[0] >= len(self.axes):
+            return "group_norm"
         return "layer_norm" if self.center else "rms_norm"
 
 
@@ -129,7 +131,7 @@ def _uncentered(graph: Graph, var: Var) -> tuple[Var, bool]:
 def _norm_at(graph: Graph, step: Step) -> Norm | None:
     if step.name == OWN_NORM:
         op = step.params["op"]
-        return Norm(step, step, step.inputs[0], op.spec.axes, "layer_norm" in op.region.name)
+        return Norm(step, step, step.inputs[0], op.spec.axes, "rms_norm" not in op.region.name)
     if step.name != "reduce_sum" or not step.variables or (squared := _squared(graph, step.inputs[0])) is None:
         return None
     if found := _scaling(graph, step, squared):

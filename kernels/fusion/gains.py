@@ -45,7 +45,7 @@ def no_kernel(replacement: Replacement) -> str | None:
     if fault := compat.missing() or triton.missing(call):
         backends.settle_for_reference(spec, call, fault, warning=fault)
         return fault
-    return defaults.too_few_rows(call)
+    return defaults.unsuited_layout(call)
 
 
 def none_undifferentiated(replacement: Replacement) -> str | None:

@@ -110,9 +110,8 @@ class Rewriter:
         def record(each: Norm, reason: str | None, **fields: Any) -> None:
             name = "/".join((*place.path, *finding.path_of(each.seed))) or finding.source_line(each.seed)
             fields.setdefault("fused", False)
-            done[each.seed] = FoundNorm(
-                name, each.shape, each.x.aval.dtype, reason=reason or "", kind=each.kind, **fields
-            )
+            shape = (*each.shape[:-2], each.shape[-2] * each.shape[-1]) if each.kind == "group_norm" else each.shape
+            done[each.seed] = FoundNorm(name, shape, each.x.aval.dtype, reason=reason or "", kind=each.kind, **fields)
 
         def leave(reason: str) -> bool:
             if norm.seed.name == OWN_NORM and reason != DIFFERENTIATED:  # It is a kernel by itself.

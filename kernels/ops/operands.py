@@ -14,7 +14,8 @@ from fusednorm.kernels.ops.values import Load, Pieces, Value
 
 Shape = tuple[int, ...]
 Arrays = dict[str, jax.Array]
-Role = Literal["activation", "parameter", "scalar"]  # A scalar has at most one number for each row.
+# A scalar has at most one number for each row. A statistic is one that a forward saves for its backward's kernels.
+Role = Literal["activation", "parameter", "scalar", "statistic"]
 
 
 class Window(NamedTuple):
@@ -36,6 +37,7 @@ class Operand(NamedTuple):
     pieces: int = 1  # Of the last axis.
     interleaved: int = 1  # So many pieces take turns, column by column, before the next ones start.
     window: Window | None = None
+    repeated: int = 1  # So many adjacent columns share each stored number.
 
     @property
     def is_activation(self) -> bool:
@@ -47,7 +49,11 @@ class Operand(NamedTuple):
 
     @property
     def is_wide(self) -> bool:
-        return self.role != "scalar"
+        return self.is_activation or self.is_parameter
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.role == "statistic"
 
     @property
     def column_bytes(self) -> int:
@@ -65,7 +71,7 @@ class Operand(NamedTuple):
     @property
     def stored_shape(self) -> Shape:
         """That of the array."""
-        shape = [*self.shape[:-1], self.shape[-1] * self.pieces]
+        shape = [*self.shape[:-1], self.shape[-1] * self.pieces // self.repeated]
         if self.window:
             shape[self.window.axis] = self.window.whole
         return tuple(shape)

@@ -124,7 +124,8 @@ def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row) -> 
 class _Standardized(NamedTuple):
     xhat: jax.Array  # (x - mean) * rstd
     rstd: jax.Array
-    mean: jax.Array | None
+    center: jax.Array | None
+    variance: jax.Array
 
 
 def _standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array) -> _Standardized:
@@ -136,7 +137,7 @@ def _standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row,
         present = row.has_values(axes)
         rstd = jnp.where(present, lax.rsqrt(jnp.where(present, variance, 1) + epsilon), 0)
     rstd = rstd.astype(x.dtype)
-    return _Standardized((x if mean is None else x - mean) * rstd, rstd, mean)
+    return _Standardized((x if mean is None else x - mean) * rstd, rstd, mean, variance)
 
 
 @jax.custom_jvp
@@ -204,8 +205,8 @@ class _Evaluation:
             case "standardized":
                 pieces, xhat = value.arguments[0].arguments[1:], arguments[0].xhat
                 return xhat if len(pieces) == 1 else jnp.split(xhat, len(pieces), -1)[pieces.index(value.arguments[1])]
-            case "rstd":
-                return arguments[0].rstd
+            case "rstd" | "center" | "variance":
+                return getattr(arguments[0], value.op)
             case "along":
                 return row.means(axes, self._whole_row(arguments[1:]) * arguments[0].xhat)[0]
         return (_ELEMENTWISE.get(value.op) or getattr(lax, value.op))(*arguments)

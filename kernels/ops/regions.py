@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusednorm.kernels.ops.operands import Operand, Role
-from fusednorm.kernels.ops.values import Pieces, Statistics, Value, apply
+from fusednorm.kernels.ops.values import Pieces, Statistics, Value, apply, placeholder, rewrite
 
 _PLAIN_ROLES: dict[str, Role] = {"scale": "parameter", "bias": "parameter", "epsilon": "scalar"}
 
@@ -18,7 +18,8 @@ class PlainNorm(NamedTuple):
         forward    x, residual?, scale?, bias?, epsilon?   ->  y, total?
         backward   x, scale?, epsilon?, dy, dtotal?        ->  dx?, dresidual?, dscale?, dbias?, depsilon?
 
-    `total` is x + residual. In the backward, `x` is whatever was normalized: the total, if there is one.
+    `total` is x + residual. In the backward, `x` is whatever was normalized: the total, if there is one. An activation
+    makes it read the bias too.
     """
 
     center: bool  # LayerNorm subtracts the mean, RMSNorm does not.
@@ -27,10 +28,12 @@ class PlainNorm(NamedTuple):
     promote_stats: bool = True
     scale_offset: float = 0.0
     round_before_scale: bool = False
+    is_grouped: bool = False  # Only for the name.
+    activation: Value | None = None  # Of y, in terms of a placeholder.
 
     @property
     def name(self) -> str:
-        return "layer_norm" if self.center else "rms_norm"
+        return "group_norm" if self.is_grouped else "layer_norm" if self.center else "rms_norm"
 
     def native_dtype(self, normalized: np.dtype) -> np.dtype | None:
         """What the forward's rows are summed in, if not the compute dtype. Only 16-bit floats have such a mode."""
@@ -53,7 +56,8 @@ class PlainNorm(NamedTuple):
             if "scale" in given:
                 scale = given["scale"][index]
                 y *= scale + self.scale_offset if self.scale_offset else scale
-            return y + given["bias"][index] if "bias" in given else y
+            y = y + given["bias"][index] if "bias" in given else y
+            return y if self.activation is None else rewrite([self.activation], {placeholder(0): y})[self.activation]
 
         return {"y": tuple(map(finished, range(len(x)))), "total": x}
 

@@ -53,6 +53,13 @@ class Operation:
         """Of the results, in terms of the operands."""
         return _formulas(self)
 
+    @property
+    def saved_statistics(self) -> dict[Value, Value]:
+        """The values in a derivative's formulas that it has as operands too. The reference works them out again."""
+        given = {self.region.formulas[t.name][0].arguments[0]: t.loads[0] for t in self.operands if t.is_statistic}
+        new = rewrite(given, _saved(self), derivatives.as_derivatives_see)
+        return {new[value]: load for value, load in given.items()}
+
     def call(self, arrays: Iterable[Any], gpu: Gpu) -> "Call":
         """For the operands' arrays, or their types."""
         sized = tuple(operand.stored_in(a.shape) for operand, a in zip(self.operands, arrays, strict=True))
@@ -65,6 +72,7 @@ class Call(Operation):
     """A forward or a backward on one device: all that a back end needs to plan its launches."""
 
     gpu: Gpu
+    row_axis: int | None = None  # Makes kernels tile that axis, whatever the sizes.
 
     @property
     def tensors(self) -> Mapping[str, Operand]:
@@ -127,7 +135,7 @@ def _formulas(op: Operation) -> Mapping[str, Pieces]:
 
 def _saved(op: Operation) -> dict[Value, Value]:
     """The region's outputs that a derivative has as operands, and how to load them."""
-    names = {operand.name for operand in op.operands}
+    names = {operand.name for operand in op.operands if not operand.is_statistic}
     saved = [(op.region.as_saved(output), pieces) for output, pieces in op.region.outputs]
     return {v: load for t, pieces in saved if t.name in names for v, load in zip(pieces, t.loads, strict=True)}
 

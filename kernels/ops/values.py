@@ -12,9 +12,10 @@ compute dtype, and a cast is a `round`. Besides the elementwise operations of `l
 | `cast` | x | The same, and tangents are rounded too, as in a user's cast to 8 bits |
 | `slopes` | y, then x and dy/dx in pairs | y, with the derivative of a `custom_jvp` |
 | `sum`, `max`, `mean` | pieces | Along the row |
-| `norm` | epsilon, pieces | The statistics of one of our own norms, for the next three |
+| `norm` | epsilon, pieces | The statistics of one of our own norms, for those below |
 | `standardized` | norm, piece | (piece - mean) * rstd |
 | `rstd` | norm | 1 / sqrt(variance + epsilon) |
+| `center`, `variance` | norm | The row's mean, and its variance or, for RMSNorm, its mean square |
 | `along` | norm, pieces | The mean of pieces * standardized |
 
 A row is one *piece*, unless a region takes it apart as RoPE does. Then all pieces have the same width.
@@ -102,6 +103,11 @@ def constant(number: Any) -> Value:
 
 
 ZERO, ONE = constant(0), constant(1)
+
+
+def placeholder(index: int) -> Value:
+    """An argument of a function that is kept as a formula."""
+    return Value("placeholder", attribute=index)
 
 
 def apply(op: str, *terms: Term, attribute: Any = None) -> Value:

@@ -29,13 +29,14 @@ def joins_cuda_graphs() -> bool:
 
 
 def refusal(call: Call) -> str | None:
-    if not call.region.plain or "epsilon" in call.tensors:
-        return f"it takes only a plain norm with a constant epsilon ({_USE_TRITON})"
+    if not call.region.plain or call.norm.activation or "epsilon" in call.tensors:
+        return f"it takes only a plain norm with a constant epsilon and no activation ({_USE_TRITON})"
     geometry = Geometry.of(call)
     for tensor in call.tensors.values():
         if tensor.dtype.name not in DTYPES:
             return f"it takes {', '.join(DTYPES)}, and {tensor.name} is {tensor.dtype} ({_USE_TRITON})"
-    if not geometry.rows_are_contiguous:
+    is_last = geometry.rows_are_contiguous and call.spec.axes[-1] - call.spec.axes[0] < len(call.spec.axes)
+    if not is_last or (call.width <= MAX_WIDTH and not all(t.is_wide for t in call.tensors.values())):
         return f"it normalizes only the last axes, not {call.spec.axes} of {len(call.shape)} ({_USE_TRITON})"
     if call.width != 64 and (call.width % 128 or call.width > MAX_WIDTH):
         return f"it takes width 64 and multiples of 128 up to {MAX_WIDTH}, not {call.width} ({_USE_TRITON})"

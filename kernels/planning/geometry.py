@@ -40,7 +40,7 @@ class Geometry:
         runs: list[tuple[int, ...]] = []
         last: list[int] | None = None  # The arrays' strides along the axis before, while a run can go on.
         for axis, size in enumerate(shape):
-            if axis in width_axes:
+            if axis in width_axes or axis == call.row_axis:
                 last = None
             elif size != 1:
                 strides = [_stride(tensor, axis) for tensor in call.tensors.values()]
@@ -52,7 +52,7 @@ class Geometry:
             summed = sum(t.shape[run[0]] == 1 for t in call.results if t.is_parameter)
             return run[0] if run[0] > width_axes[-1] else -1, summed, math.prod(shape[axis] for axis in run)
 
-        rows = max(runs, key=suits_rows, default=())
+        rows = max(runs, key=suits_rows, default=()) if call.row_axis is None else (call.row_axis,)
         return cls(shape, tuple(run for run in runs if run != rows), rows, width_axes)
 
     @property

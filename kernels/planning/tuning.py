@@ -22,6 +22,7 @@ from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Call, logger
 from fusednorm.kernels.planning import atomic_file
 from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.planning.splitting import split_of
 
 FORMAT = "fusednorm-tuning"
 VERSION = 1
@@ -80,10 +81,13 @@ def key(call: Call) -> str:
     """What calls that share a plan have in common. Not the row count: a row's bits must not depend on its batch."""
     geometry, tensors = Geometry.of(call), call.tensors
     words = [call.region.name, call.kind, f"width={call.width}"]
-    words.append("strided={}/{}".format(*geometry.row_class) if geometry.row_class else "contiguous")
-    if any(t.is_parameter and geometry.varies_by_row(t.shape) for t in tensors.values()):
+    if split := split_of(call):
+        words.append(f"split={split.groups}x{split.group_size}")
+    else:
+        words.append("strided={}/{}".format(*geometry.row_class) if geometry.row_class else "contiguous")
+    if not split and any(t.is_parameter and geometry.varies_by_row(t.shape) for t in tensors.values()):
         words.append("per-row-parameters")
-    if call.region.plain:
+    if call.region.plain and call.norm.activation is None:
         words += ["two-pass"] * (not call.norm.use_fast_variance) + [f"sums={call.sum_dtype}"]
     else:
         words.append(f"formula={hashlib.sha256(repr(call.formulas).encode()).hexdigest()[:12]}")

@@ -20,11 +20,12 @@ from fusednorm.kernels.ops.operands import Arrays, Operand, stored
 from fusednorm.kernels.ops.spec import Call, Operation, Spec, logger
 from fusednorm.kernels.planning import partial_sums, tuning
 from fusednorm.kernels.planning.geometry import Geometry
+from fusednorm.kernels.planning.splitting import split_of
 from fusednorm.kernels.rules import defaults
 
 # In the default order of preference. Imported on first use.
 BACKENDS = {"triton": "fusednorm.kernels.triton_backend", "pallas": "fusednorm.kernels.pallas_backend"}
-# Over 16 times the widest norm that we know of in a model. Past it one program per row would leave most SMs idle.
+# Of a row that is not split. Past it one program for each would leave most SMs idle.
 MAX_WIDTH = 2**20
 # An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
 SMALL_BYTES = 8 * 2**20
@@ -38,7 +39,7 @@ _KERNEL_DTYPES = ("bfloat16", "float16", "float32", "float64")
 class Backend(Protocol):
     """A module with these functions. The first four run a call, and the rest serve `fusednorm-bench`.
 
-    Its calls are not empty and have adjacent normalized axes, along which every array has its full size.
+    Its calls are not empty. They are split reductions, or have adjacent normalized axes that every array fills.
     """
 
     def missing(self, call: Call) -> str | None:
@@ -90,9 +91,9 @@ def settle_for_reference(spec: Spec, subject: object, reason: str, warning: str 
 def common_refusal(call: Call) -> str | None:
     """What rules out every kernel."""
     axes = call.spec.axes
-    if axes[-1] - axes[0] >= len(axes):
-        return f"kernels need adjacent axes, not {axes}"
-    if call.width > MAX_WIDTH:
+    if axes[-1] - axes[0] >= len(axes) and not split_of(call):
+        return f"kernels need adjacent axes, or a GroupNorm's with parameters that its pixels share, not {axes}"
+    if call.width > MAX_WIDTH and not split_of(call):
         return f"kernels take widths up to {MAX_WIDTH}, not {call.width}"
     for tensor in call.tensors.values():
         if call.region.plain and tensor.dtype.name not in _KERNEL_DTYPES:  # `fuse` makes no region of other dtypes.
@@ -102,9 +103,11 @@ def common_refusal(call: Call) -> str | None:
 
 def at_full_width(call: Call) -> Call:
     """What a back end sees: a parameter that broadcasts within a row is spread over it, and so is its gradient."""
-    geometry = Geometry.of(call)
+    geometry, split = Geometry.of(call), split_of(call)
 
     def widen(t: Operand) -> Operand:
+        if split:
+            return t._replace(shape=split.widened(t, call))
         return t._replace(shape=geometry.with_full_width(t.shape)) if t.is_wide else t
 
     return dataclasses.replace(
@@ -148,9 +151,9 @@ def too_small(backend: Backend, call: Call) -> str | None:
 def xla_suffices(call: Call) -> str | None:
     """A layer can't see its neighbours, and XLA would fuse them into a lone RMSNorm that nothing differentiates."""
     spec = call.spec
-    if spec.differentiated or spec.preferred or spec.needs_kernel or not call.region.plain:
+    if spec.preferred or spec.needs_kernel or not call.region.plain or tuning.is_tuned(at_full_width(call)):
         return None
-    return None if tuning.is_tuned(at_full_width(call)) else defaults.xla_does_as_well(call)
+    return defaults.too_few_pixels(call) or (None if spec.differentiated else defaults.xla_does_as_well(call))
 
 
 def why_not(call: Call) -> str | None:

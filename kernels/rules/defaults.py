@@ -5,8 +5,10 @@ import math
 
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.ops.values import REDUCTIONS, in_order
+from fusednorm.kernels.planning.splitting import FEW_PIXELS, split_of
 
 _WIDEST_ONE_PASS = 16384  # XLA holds rows up to this wide on the chip.
+_LEAST_SHARING = 32  # Rows for each copy of a parameter, at which the copies and their gradients cost half a tensor.
 
 
 def xla_does_as_well(call: Call) -> str | None:
@@ -23,10 +25,23 @@ def xla_does_as_well(call: Call) -> str | None:
     return None
 
 
-def too_few_rows(call: Call) -> str | None:
-    """As in a BatchNorm. A program takes whole rows, so most SMs would idle."""
+def too_few_pixels(call: Call) -> str | None:
+    split = split_of(call)
+    if split and split.pixels < FEW_PIXELS:
+        return f"its groups span {split.pixels} pixels, and under {FEW_PIXELS} the partial sums cost too much"
+    return None
+
+
+def unsuited_layout(call: Call) -> str | None:
+    """Of a region. Unless it is split, a program takes whole rows, and a parameter is copied out to their width."""
+    if split_of(call):
+        return too_few_pixels(call)
     rows = math.prod(call.shape) // call.width
     is_last = math.prod(call.shape[call.spec.axes[0] :]) == call.width
     if call.width > (4 * _WIDEST_ONE_PASS if is_last else 1024) and rows < (1 if is_last else 32) * call.gpu.sm_count:
         return f"its {rows} rows of {call.width} are too few to fill the GPU"
+    for parameter in (t for t in call.operands if t.is_parameter):
+        own_rows = math.prod(size for axis, size in enumerate(parameter.shape) if axis not in call.spec.axes)
+        if math.prod(parameter.shape) < own_rows * call.width and own_rows * _LEAST_SHARING > rows:
+            return "a parameter would be copied out along its rows; with the channels last it would not"
     return None

@@ -19,6 +19,7 @@ from fusednorm.kernels.ops.device import INTERPRETED
 from fusednorm.kernels.ops.operands import Arrays, Operand, unit_axes
 from fusednorm.kernels.ops.spec import Kind, Operation
 from fusednorm.kernels.ops.values import ZERO
+from fusednorm.kernels.planning.splitting import split_of
 from fusednorm.kernels.rules import backends, lowering
 
 _KINDS: tuple[Kind, ...] = ("forward", "tangent", "backward")
@@ -46,16 +47,20 @@ def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core
 def differentiate(op: Operation, arrays: Arrays, tangents: Arrays, outputs: Sequence[Operand]) -> tuple[Arrays, Arrays]:
     """A forward's results, and the tangents of `outputs` from those of the operands that move."""
     op = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True, spare=()))
+    asked = [result.name for result in op.results]
+    if split_of(op.call([arrays[operand.name] for operand in op.operands], INTERPRETED)):
+        op = saving.with_statistics(op)
     results = bind(op, arrays)
     moving = tuple(operand for operand in op.operands if operand.name in tangents)
     known = arrays | {op.region.as_saved(result).name: results[result.name] for result in op.results}
     known |= {operand.gradient().name: operand.sliced(tangents[operand.name]) for operand in moving}
-    return results, _by_name(outputs, list(bind(saving.tangent_of(op, moving, tuple(outputs)), known).values()))
+    moved = bind(saving.tangent_of(op, moving, tuple(outputs)), known) if outputs else {}
+    return {name: results[name] for name in asked}, _by_name(outputs, list(moved.values()))
 
 
 def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
     moving = {name: t for name, t in _by_name(op.operands, tangents).items() if type(t) is not ad.Zero}
-    outputs = [result for result in op.results if result.dtype != jnp.bool_]
+    outputs = [result for result in op.results if result.dtype != jnp.bool_ and not result.is_statistic]
     results, moved = differentiate(op, _by_name(op.operands, primals), moving, outputs)
     types = {name: jax.typeof(result).to_tangent_aval() for name, result in results.items()}
     return list(results.values()), [
@@ -121,9 +126,10 @@ def _batch(values: Sequence[jax.Array], dims: Sequence[int | None], *, op: Opera
     """The new axis stays where the largest mapped operand has it, and operands without it broadcast."""
     mapped = [(value, dim) for value, dim in zip(values, dims, strict=True) if dim is not None]
     _, position = min(mapped, key=lambda pair: len(unit_axes(pair[0].shape)))
-    # Kernels need the normalized axes adjacent, and pieces on the last axis.
-    has_pieces = any(t.pieces > 1 or t.window for t in op.operands + op.results)
-    if op.spec.axes[0] < position <= op.spec.axes[-1] + has_pieces:
+    # Kernels need the normalized axes to stay together, and pieces or a group's channels on the last axis.
+    is_grouped = op.spec.axes[-1] - op.spec.axes[0] >= len(op.spec.axes)
+    stays_last = is_grouped or any(t.pieces > 1 or t.window for t in op.operands + op.results)
+    if op.spec.axes[0] < position <= op.spec.axes[-1] + stays_last:
         position = op.spec.axes[0]
 
     def shifted(axes: tuple[int, ...]) -> tuple[int, ...]:

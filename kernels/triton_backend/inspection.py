@@ -3,7 +3,6 @@
 import re
 
 from fusednorm.kernels.offline.kernel_stats import CompiledKernel
-from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.planning.geometry import Geometry
 from fusednorm.kernels.triton_backend import toolchain
 from fusednorm.kernels.triton_backend.launches import Launch
@@ -15,7 +14,8 @@ def _tiles_in_flight(ttgir: str) -> int:
     return max(1, min(depths, default=1) - 1)
 
 
-def compiled_kernel(launch: Launch, call: Call) -> CompiledKernel:
+def compiled_kernel(launch: Launch) -> CompiledKernel:
+    call = launch.call
     compiled = toolchain.compile_alone(launch, call.gpu)
     sass, registers, stack_bytes = toolchain.disassemble(compiled)
     plan, geometry = launch.plan, Geometry.of(call)

@@ -19,7 +19,9 @@ _INT32_LIMIT = 2**31
 _ROWS, _ROW_PROGRAMS = range(2)  # The first of the sizes that arrive at run time. Long groups follow.
 _LONGEST_CONSTANT_GROUP = 256  # Heads and batches are seldom longer, and dividing by a constant is cheaper.
 _WIDEST_UNMASKED = 128
-_ONCE, _EARLY, _LATE = range(3)  # As in the skeleton.
+# As in the skeleton.
+_ONCE, _EARLY, _LATE = range(3)
+_SUM, _MEAN, _SPREAD = range(3)
 Constants = dict[str, Any]
 
 
@@ -34,11 +36,20 @@ class GridAxis(NamedTuple):
     size: Scaled
     period: Scaled  # How many programs in a row have the same index along it.
     is_outermost: bool
+    is_reversed: bool
+
+
+class Job(NamedTuple):
+    name: str
+    is_reversed: bool = False  # It starts with the last sample's last rows.
+    slabs_last: bool = False  # Whatever their shapes say, partial sums lie with those of each column together.
+    means: tuple[int, ...] = ()  # The outputs that keep a mean. The one after each keeps the squares about it.
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
     name: str
+    call: Call
     source: str
     programs: int
     plan: Plan
@@ -51,32 +62,44 @@ class Launch:
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
-    """In order. A gradient that is larger than its result holds partial sums, for the caller to add up."""
-    geometry, formula = Geometry.of(call), plans.formula_of(call)
-    plan = plans.for_few_rows(call, plan) if call.kind == "backward" else plan
-    tiles, segments = math.ceil(geometry.rows / plan.tile_rows), math.ceil(geometry.width / plan.segment)
+    """In order, for a call that is not split. A gradient that is larger than its result holds partial sums."""
     if call.kind == "forward":
-        return [_Launcher(call, plan, formula, "forward").launch(call.operands, call.results, tiles)]
-
+        return [one_tile_each(call, plan, Job("forward"))]
+    plan, formula = plans.for_few_rows(call, plan), plans.formula_of(call)
     launches, inputs = [], call.operands
-    if segments > 1 and formula.rounds:
+    if plan.segment < call.width and formula.rounds:
         found = rounds.needed_later(formula)
         scalar = Operand("", call.spec.compute_dtype, role="scalar", broadcast=call.spec.axes).within(call.shape)
         stored = tuple(scalar._replace(name=f"{value.attribute[0]}{i}") for i, value in enumerate(found))
         first, formula = rounds.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
-        launches.append(_Launcher(call, plan, first, "statistics").launch(inputs, stored, tiles))
+        launches.append(_Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
         inputs += stored
+    return [*launches, persistent(call, plan, formula, Job("backward"), inputs)]
 
+
+def _tiles(call: Call, plan: Plan) -> int:
+    return math.ceil(Geometry.of(call).rows / plan.tile_rows)
+
+
+def one_tile_each(call: Call, plan: Plan, job: Job) -> Launch:
+    return _Launcher(call, plan, plans.formula_of(call), job).launch(call.operands, call.results, _tiles(call, plan))
+
+
+def persistent(
+    call: Call, plan: Plan, formula: Formula, job: Job, inputs: Sequence[Operand], row_programs: int | None = None
+) -> Launch:
+    """By default with as many programs as the GPU holds at once."""
+    geometry, segments = Geometry.of(call), math.ceil(call.width / plan.segment)
     resident = call.persistent_sms * plan.programs_per_sm
-    row_programs = max(1, min(tiles, resident // (segments * math.prod(geometry.groups))))
+    programs = row_programs or max(1, min(_tiles(call, plan), resident // (segments * math.prod(geometry.groups))))
 
     def written(result: Operand) -> Operand:
         shape = result._replace(broadcast=() if result.is_wide else call.spec.axes).within(call.shape).shape
-        shape = _with_size(shape, geometry.row_axes, row_programs) if geometry.sums_over_rows(result) else shape
+        shape = _with_size(shape, geometry.row_axes, programs) if geometry.sums_over_rows(result) else shape
         return result if shape == result.shape else result._replace(shape=shape, dtype=call.spec.compute_dtype)
 
     outputs = tuple(map(written, call.results))
-    return [*launches, _Launcher(call, plan, formula, "backward").launch(inputs, outputs, row_programs, segments)]
+    return _Launcher(call, plan, formula, job, is_persistent=True).launch(inputs, outputs, programs, segments)
 
 
 def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
@@ -107,10 +130,10 @@ def round_constants(each: Round, call: Call) -> Constants:
 
 
 class _Launcher:
-    def __init__(self, call: Call, plan: Plan, formula: Formula, job: str) -> None:
+    def __init__(self, call: Call, plan: Plan, formula: Formula, job: Job, is_persistent: bool = False) -> None:
         self.call, self.plan, self.formula, self.geometry = call, plan, formula, Geometry.of(call)
-        self.name = f"fusednorm_{call.region.name}_{job}"
-        self.is_persistent = job == "backward"
+        self.name = f"fusednorm_{call.region.name}_{job.name}"
+        self.job, self.is_persistent = job, is_persistent
         groups = zip(self.geometry.group_axes, self.geometry.groups, strict=True)
         self.long_groups = {run: size for run, size in groups if size > _LONGEST_CONSTANT_GROUP}
         self.in_rounds = loaded_names(formula.summed)
@@ -159,18 +182,27 @@ class _Launcher:
             start=strides.start,
             pieces=operand.pieces,
             turns=operand.interleaved,
+            repeated=operand.repeated,
             is_wide=operand.is_wide,
         )
 
     def _input(self, operand: Operand) -> Constants:
-        is_shared = not operand.is_activation and not self.geometry.varies_by_row(operand.shape)
+        geometry = self.geometry
+        is_shared = not operand.is_activation and not geometry.varies_by_row(operand.shape)
         return self._array(operand) | dict(
             when=self._when(operand),
             is_bool=operand.dtype == bool,
             is_streamed=operand.is_activation,
-            is_one_row=is_shared and not (operand.is_wide and self.geometry.rows_are_contiguous),
+            is_one_row=is_shared and not (operand.is_wide and geometry.rows_are_contiguous and operand.repeated == 1),
             is_recomputed=bool(self.plan.recompute and plans.can_recompute(operand) and operand.name in self.in_rounds),
         )
+
+    def _output(self, outputs: Sequence[Operand], k: int) -> Constants:
+        is_summed = self.is_persistent and self.geometry.sums_over_rows(self.call.tensors[outputs[k].name])
+        place = dict(row=Scaled(1), column=Scaled(1, (_ROW_PROGRAMS,))) if is_summed and self.job.slabs_last else {}
+        keeps = _MEAN if k in self.job.means else _SPREAD if k - 1 in self.job.means else _SUM
+        first = sum(before.pieces for before in outputs[:k])
+        return self._array(outputs[k]) | place | dict(first=first, is_summed=is_summed, keeps=keeps)
 
     def _grid(self, row_programs: int, column_programs: int) -> tuple[int, Constants]:
         """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
@@ -181,7 +213,9 @@ class _Launcher:
         outermost = min(run for run, size in sizes.items() if size != Scaled(1))
         axes, period = {}, Scaled(1)
         for run in sorted(sizes, reverse=True):
-            axes[run] = GridAxis(sizes[run], period, run == outermost)
+            axes[run] = GridAxis(
+                sizes[run], period, run == outermost, self.job.is_reversed and run in geometry.group_axes
+            )
             period = Scaled(period.factor * sizes[run].factor, period.by + sizes[run].by)
         groups = tuple(axes[run] for run in geometry.group_axes)
         named = dict(groups=groups, row_programs=axes[geometry.row_axes], column_programs=axes[geometry.width_axes])
@@ -213,14 +247,11 @@ class _Launcher:
         )
         # Where accesses run across rows, the rows' number sets their width.
         row_unit = 1 if geometry.rows_are_contiguous or geometry.rows % plans.vector_of(call) else plans.vector_of(call)
-        summed = [self.is_persistent and geometry.sums_over_rows(call.tensors[t.name]) for t in outputs]
+        written = tuple(self._output(outputs, k) for k in range(len(outputs)))
         constants = grid | dict(
             inputs=tuple(map(self._input, inputs)),
-            outputs=tuple(
-                self._array(t) | dict(first=sum(before.pieces for before in outputs[:k]), is_summed=summed[k])
-                for k, t in enumerate(outputs)
-            ),
-            summed=tuple(k for k in range(len(outputs)) if summed[k]),
+            outputs=written,
+            summed=tuple(k for k, output in enumerate(written) if output["is_summed"]),
             rounds=tuple(round_constants(each, call) for each in formula.rounds),
             compute_dtype=call.spec.compute_dtype,
             offset_dtype="int32" if reach < _INT32_LIMIT else "int64",
@@ -229,6 +260,7 @@ class _Launcher:
             # Wide strided rows take three kernels, which is too many to compile with and without masks.
             is_ragged=geometry.rows % plan.tile_rows != 0 or bool(geometry.row_class and call.width > _WIDEST_UNMASKED),
             is_persistent=self.is_persistent,
+            is_reversed=self.job.is_reversed,
             width=geometry.width,
             stored_width=geometry.width if any(output.is_wide for output in outputs) else 1,
             tile_rows=plan.tile_rows,
@@ -248,4 +280,6 @@ class _Launcher:
         options: dict[str, Any] = {"enable_fp_fusion": not finds_maximum}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:
             options["maxnreg"] = 255  # Or ptxas may spill a little to make room for programs that never come.
-        return Launch(self.name, text, programs, plan, sizes, *arrays, constants, options, self._overwrites(*arrays))
+        return Launch(
+            self.name, call, text, programs, plan, sizes, *arrays, constants, options, self._overwrites(*arrays)
+        )

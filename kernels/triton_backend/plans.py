@@ -14,7 +14,6 @@ from fusednorm.kernels.ops.operands import Operand
 from fusednorm.kernels.ops.spec import Call, next_power_of_two
 from fusednorm.kernels.ops.values import in_order, loaded_names
 from fusednorm.kernels.planning.geometry import Geometry
-from fusednorm.kernels.planning.tuning import choose_plan
 from fusednorm.kernels.triton_backend.codegen import rounds
 from fusednorm.kernels.triton_backend.codegen.rounds import Formula
 
@@ -286,5 +285,9 @@ def for_few_rows(call: Call, plan: Plan) -> Plan:
     )
 
 
-def plan_for(call: Call) -> Plan:
-    return choose_plan("triton", call, candidates(call))
+def built_in(call: Call) -> Plan:
+    return _Planner(call).best()
+
+
+def staged(call: Call, plan: Plan) -> Plan:
+    return _Planner(call).staged(plan)

@@ -5,7 +5,7 @@ each round of sums and once more for the results.
 
 In the backward, a few programs on each SM walk over all the tiles. They keep their share of each sum over rows in
 registers, so the result is deterministic and needs no atomics. Rows too wide for that get their rounds from a launch of
-their own, and then each program takes one segment of the columns.
+their own, and then each program takes one segment of the columns. The passes of a split reduction run that way too.
 """
 
 import triton
@@ -16,6 +16,8 @@ from fusednorm.kernels.triton_backend.tiles import coordinate, load, rows_inside
 
 # When an input is loaded: once for all of a program's tiles, before a tile's rounds, or after them.
 _ONCE, _EARLY, _LATE = map(tl.constexpr, range(3))
+# What a summed output keeps: a sum, a mean, or the sum of squares about the mean before it, by Welford's method.
+_SUM, _MEAN, _SPREAD = map(tl.constexpr, range(3))
 
 
 @triton.jit
@@ -109,6 +111,12 @@ def _finish_tile(
                 value = tl.broadcast_to(value, (c.tile_rows, c.block if c.outputs[k].is_wide else 1))
                 if c.outputs[k].is_summed:
                     before = sums[len(new_sums)][i][piece]
+                    if c.outputs[k].keeps == _MEAN:
+                        trips = at[0] // (at[2][1].to(c.row_dtype) * c.tile_rows) + 1
+                        value = (value - before) * (1 / trips.to(c.compute_dtype))
+                    elif c.outputs[k].keeps == _SPREAD:
+                        last = sums[len(new_sums) - 1][i][piece]
+                        value = (value - last) * (value - new_sums[len(new_sums) - 1][i][piece])
                     value = tl.where(rows_inside(at, c), before + value, before) if c.is_ragged else before + value
                 block += (value,)
             tile += (block,)
@@ -136,6 +144,23 @@ def _one_tile(
 
 
 @triton.jit
+def _down(values: tl.tensor) -> tl.tensor:
+    return tl.reduce(values, 0, add, keep_dims=True)
+
+
+@triton.jit
+def _merged_moments(means: tl.tensor, spreads: tl.tensor, at: tl.tuple, c: tl.constexpr) -> tl.tuple:
+    """From those that each row of the tile has kept. The second sum makes a constant column's mean exact."""
+    program, _, n = at
+    step = n[1].to(c.row_dtype) * c.tile_rows
+    counts = ((n[0] + step - 1 - program * c.tile_rows - tl.arange(0, c.tile_rows)[:, None]) // step).to(means.dtype)
+    share = 1 / _down(counts)
+    mean = _down(counts * means) * share
+    mean += _down(counts * (means - mean)) * share
+    return mean, _down(spreads + counts * (means - mean) * (means - mean))
+
+
+@triton.jit
 def _store_sums(outputs: tl.tuple, sums: tl.tuple, at: tl.tuple, c: tl.constexpr) -> None:
     """As one row for each program."""
     for s in tl.static_range(len(c.summed)):
@@ -143,7 +168,12 @@ def _store_sums(outputs: tl.tuple, sums: tl.tuple, at: tl.tuple, c: tl.constexpr
         for i in tl.static_range(len(sums[s])):
             block = ()
             for piece in tl.static_range(len(sums[s][i])):
-                block += (tl.reduce(sums[s][i][piece], 0, add, keep_dims=True),)
+                if c.outputs[c.summed[s]].keeps == _SUM:
+                    block += (_down(sums[s][i][piece]),)
+                elif c.outputs[c.summed[s]].keeps == _MEAN:
+                    block += (_merged_moments(sums[s][i][piece], sums[s + 1][i][piece], at, c)[0],)
+                else:
+                    block += (_merged_moments(sums[s - 1][i][piece], sums[s][i][piece], at, c)[1],)
             tile += (block,)
         store(outputs[c.summed[s]], c.outputs[c.summed[s]], at, tile, c)
 
@@ -166,7 +196,8 @@ def run(
             zeros = tl.full((c.tile_rows, c.block if c.outputs[c.summed[s]].is_wide else 1), 0, c.compute_dtype)
             sums += (((zeros,) * c.outputs[c.summed[s]].pieces,) * (c.blocks if c.outputs[c.summed[s]].is_wide else 1),)
         for row in tl.range(first_row, n[0], n[1].to(c.row_dtype) * c.tile_rows, num_stages=c.stages):
-            sums = _one_tile(reductions, results, (inputs, outputs), shared, sums, (row, column, n), c)
+            at = ((n[0] - 1) // c.tile_rows * c.tile_rows - row if c.is_reversed else row, column, n)
+            sums = _one_tile(reductions, results, (inputs, outputs), shared, sums, at, c)
         _store_sums(outputs, sums, (program, column, n), c)
     elif c.segment >= c.width:
         _one_tile(reductions, results, (inputs, outputs), None, (), (first_row, column, n), c)

@@ -36,6 +36,8 @@ def coordinate(axis: tl.constexpr, n: tl.tuple) -> tl.tensor:
     index = tl.program_id(0).to(tl.uint32) // _value(axis.period, n, tl.uint32)
     if not axis.is_outermost:
         index %= _value(axis.size, n, tl.uint32)
+    if axis.is_reversed:
+        index = _value(axis.size, n, tl.uint32) - 1 - index
     return index.to(tl.int32)
 
 
@@ -57,7 +59,8 @@ def _corner(array: tl.tensor, a: tl.constexpr, at: tl.tuple, c: tl.constexpr) ->
     for axis in tl.static_range(len(c.groups)):
         array += coordinate(c.groups[axis], n).to(tl.int64) * _value(a.groups[axis], n, tl.int64)
     down, across = _value(a.row, n, tl.int64), _value(a.column, n, tl.int64) * a.turns
-    return array + a.start + tl.cast(row, tl.int64) * down + tl.cast(column, tl.int64) * across
+    array += a.start + tl.cast(row, tl.int64) * down
+    return array + tl.cast(column, tl.int64) * across if a.repeated == 1 else array
 
 
 @triton.jit
@@ -67,6 +70,8 @@ def _place(
     """A block's offsets and mask, for the pieces that take turns from `first` on. A constant mask costs nothing."""
     rows = tl.arange(0, height)[:, None].to(c.offset_dtype)
     columns = first * c.width + index * c.block * a.turns + tl.arange(0, c.block * a.turns if a.is_wide else 1)[None, :]
+    if a.repeated > 1:
+        columns = (at[1] + columns) // a.repeated
     offsets = rows * _value(a.row, at[2], c.offset_dtype) + columns.to(c.offset_dtype) * _value(
         a.column, at[2], c.offset_dtype
     )

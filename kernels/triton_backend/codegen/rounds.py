@@ -63,7 +63,7 @@ def is_zero_in_padding(value: Value) -> bool:
     return value in zero
 
 
-def _for_kernels(value: Value) -> Value:
+def for_kernels(value: Value) -> Value:
     """What only derivatives care about goes."""
     if value.op in ("round_forward", "cast"):
         return apply("round", *value.arguments, attribute=value.attribute)
@@ -78,7 +78,7 @@ def _is_ready(values: Iterable[Value], done: Iterable[Value]) -> bool:
 @functools.lru_cache(maxsize=256)
 def schedule(results: Pieces, width: int) -> Formula:
     """For pieces of that width."""
-    stripped = rewrite(results, {}, _for_kernels)
+    stripped = rewrite(results, {}, for_kernels)
     results = tuple(stripped[result] for result in results)
     waiting = [value for value in in_order(results) if value.op in REDUCTIONS]
     done: dict[Value, Value] = {}  # A norm becomes its epsilon, shift, mean and variance.
@@ -130,7 +130,10 @@ def _term(reduction: Value) -> Value:
 
 
 def _rstd(moments: Value) -> Value:
-    epsilon, _, _, variance = moments.arguments
+    return rstd_of(moments.arguments[3], moments.arguments[0])
+
+
+def rstd_of(variance: Value, epsilon: Value) -> Value:
     # The product is NaN if the variance overflowed, which would otherwise give a row of zeros.
     return Value("named", apply("rsqrt", variance * 0.0 + (variance + epsilon)), attribute="rstd")
 
@@ -138,6 +141,9 @@ def _rstd(moments: Value) -> Value:
 def _in_moments(value: Value) -> Value:
     if value.op == "rstd":
         return _rstd(*value.arguments)
+    if value.op in ("center", "variance"):
+        _, shift, mean, variance = value.arguments[0].arguments
+        return shift + mean if value.op == "center" else variance
     if value.op != "standardized":
         return value
     moments, x = value.arguments

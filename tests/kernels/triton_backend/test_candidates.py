@@ -7,6 +7,7 @@ import pytest
 
 from fusednorm.bench import accuracy
 from fusednorm.bench.workloads import selection, shapes
+from fusednorm.kernels import triton_backend
 from fusednorm.kernels.ops.device import H100, INTERPRETED, L40S
 from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.triton_backend import compiled_kernels, launches, plans, toolchain
@@ -38,7 +39,7 @@ def test_a_plan_saved_without_a_newer_field_still_applies():
     call = call_of("forward", 4096)
     saved = dict(tile_rows=2, block=2048, blocks=2, warps=8, stages=1, programs_per_sm=1, recompute=0)
     with tuning.trying(call, "triton", saved):
-        assert plans.plan_for(call) == plans.Plan(**saved) != next(plans.candidates(call))
+        assert triton_backend.plan_for(call) == plans.Plan(**saved) != next(plans.candidates(call))
 
 
 @pytest.mark.versions
@@ -49,7 +50,7 @@ def test_eviction_hints_keep_a_looped_row_for_its_second_reading():
         ptx = toolchain.compile_alone(*launches.describe(call, plan), H100).asm["ptx"]
         return list(dict.fromkeys(re.findall(r"ld\.global\S*(evict_\w+)", ptx)))
 
-    built_in = plans.plan_for(call)
+    built_in = triton_backend.plan_for(call)
     assert hints(built_in) == []
     assert hints(dataclasses.replace(built_in, evict=1)) == ["evict_last", "evict_first"]
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
+from fusednorm.kernels import triton_backend
 from fusednorm.kernels.ops.device import H100, INTERPRETED
 from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.rules import backends
@@ -22,7 +23,7 @@ ONE = launches.Scaled(1)
 
 def last_launch(case, kind):
     call = shapes.calls(case, INTERPRETED)[kind]
-    return launches.describe(call, plans.plan_for(call))[-1]
+    return launches.describe(call, triton_backend.plan_for(call))[-1]
 
 
 def blank_inputs(launch):
@@ -66,7 +67,7 @@ def test_offsets_past_32_bits(shape, axis, kind):
     case = Case(shape, "bfloat16", axes=(axis,), use_scale=False, use_bias=False)
     call = shapes.calls(case, H100)[kind]
     # With a program for each tile, the last program alone takes the last row.
-    (launch,) = launches.describe(call, dataclasses.replace(plans.plan_for(call), programs_per_sm=2**24))
+    (launch,) = launches.describe(call, dataclasses.replace(triton_backend.plan_for(call), programs_per_sm=2**24))
     last = (-1, slice(None)) if axis == 1 else (slice(None), -1)
     row = dataclasses.replace(case, shape=(shape[axis],), axes=(0,))
     inputs, outputs = blank_inputs(launch), interpreter.allocate(launch)

@@ -9,6 +9,7 @@ import pytest
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import triton_backend
+from fusednorm.kernels import triton_backend
 from fusednorm.kernels.offline import kernel_stats
 from fusednorm.kernels.ops.device import A100, B200, H100, L40S
 from fusednorm.kernels.triton_backend import inspection, launches, plans, toolchain
@@ -22,7 +23,7 @@ def rows_of(width, center):
 
 def check_counts(case, gpu):
     for call in shapes.calls(case, gpu).values():
-        plan = plans.plan_for(call)
+        plan = triton_backend.plan_for(call)
         for kernel in triton_backend.compiled_kernels(call):
             stats = kernel_stats.analyse(kernel, gpu)
             assert kernel.spilled_bytes == 0, (str(call), plan)
@@ -55,7 +56,7 @@ def test_benchmark_shapes(case):
 def test_a_spill_is_counted():
     call = shapes.calls(Case((4096, 8192), "bfloat16", center=False), H100)["forward"]
     (launch,) = launches.describe(call, plans.Plan(tile_rows=4, block=8192, blocks=1, warps=1))
-    assert inspection.compiled_kernel(launch, call).spilled_bytes > 0
+    assert inspection.compiled_kernel(launch).spilled_bytes > 0
 
 
 @pytest.mark.slow
@@ -76,7 +77,7 @@ def test_other_gpus(gpu, name):
 @pytest.mark.parametrize("width", [768, 1152, 1536, 2560, 3072, 5120, 5376, 7168, 12288])
 def test_model_widths_waste_few_lanes(width, center):
     for call in shapes.calls(rows_of(width, center), H100).values():
-        assert plans.plan_for(call).lanes_used(width) >= 0.85
+        assert triton_backend.plan_for(call).lanes_used(width) >= 0.85
 
 
 @either_norm
@@ -85,7 +86,7 @@ def test_bytes_of_the_launches_at_every_width(center):
         case = rows_of(width, center)
         moved = 0
         for call in shapes.calls(case, H100).values():
-            for launch in launches.describe(call, plans.plan_for(call)):
+            for launch in launches.describe(call, triton_backend.plan_for(call)):
                 tensors = launch.inputs + launch.outputs
                 moved += sum(t.nbytes * (2 if t.name in ("dscale", "dbias") else 1) for t in tensors)
         assert moved <= (1.45 if center and width > 8192 else 1.06) * shapes.least_bytes(case)["training"], width
@@ -95,7 +96,7 @@ def test_bytes_of_the_launches_at_every_width(center):
 def test_plans_do_not_depend_on_the_row_count(width):
     for kind in ("forward", "backward"):
         calls = [shapes.calls(Case((rows, width), "bfloat16"), H100)[kind] for rows in (1, 255, 10**6)]
-        assert len({plans.plan_for(call) for call in calls}) == 1
+        assert len({triton_backend.plan_for(call) for call in calls}) == 1
 
 
 @pytest.mark.parametrize("promote_stats", [True, False])
@@ -110,7 +111,7 @@ def test_native_sums_compile_to_bf16_additions(promote_stats):
 def test_a_lone_row_is_summed_in_the_layout_of_a_batch(width, kind):
     def layout_of_sums(rows):
         call = shapes.calls(Case((rows, width), "bfloat16"), H100)[kind]
-        (launch,) = launches.describe(call, plans.plan_for(call))
+        (launch,) = launches.describe(call, triton_backend.plan_for(call))
         ttgir = toolchain.compile_alone(launch, H100).asm["ttgir"]
         name = re.search(r"\}\) : \(tensor<\w+, (#blocked\d*)>", ttgir)[1]
         return re.search(rf"{name} = (.*)", ttgir)[1]
