@@ -37,12 +37,12 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
 
 
 def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
-    """Skipped rows are no success. Nor is a model alone when norms were wanted: with no kernel it still runs on XLA."""
+    """Skipped rows are no success. Nor is a model or `fuse` alone when norms were wanted: they can run on XLA."""
     only_others = chosen.implementations and set(chosen.implementations).isdisjoint(OURS)
     ours = [row for row in rows if row["implementation"] in (chosen.implementations if only_others else OURS)]
     ran = {row["implementation"] for row in ours if row["status"] == "ok"}
     idle = [name for name in chosen.implementations if name in OURS and name not in ran]
-    wanted = [row for row in ours if "operation" in row] or ours
+    wanted = [row for row in ours if row["kind"] in ("time", "tune")] or ours
     if not idle and any(row["status"] == "ok" for row in wanted):
         return True
     names = ", ".join(idle or chosen.implementations) or "any norm of ours"
@@ -73,7 +73,8 @@ def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out
             return _time(chosen, here, out, Budget(options.budget or math.inf), options.short)
     budget = Budget(options.budget or (flags.GPU_SECONDS if here.gpu else flags.CPU_SECONDS))
     check.run(chosen, here, out, budget.share(_GPU_CHECK_SHARE if here.gpu else _CPU_CHECK_SHARE))
-    return _time(chosen, here, out, budget) and check.passed(out.results.of_kind("check"), chosen)
+    checked = check.passed(out.results.rows, chosen)
+    return _time(chosen, here, out, budget) and checked
 
 
 def _run(arguments: list[str]) -> bool:

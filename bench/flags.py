@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 from fusednorm.bench.commands import cost, timing
 from fusednorm.bench.output.results import OURS, UsageError
 from fusednorm.bench.workloads import selection
+from fusednorm.bench.workloads.blocks import BLOCKS
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.kernels.rules import backends
 
@@ -91,19 +93,33 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             _add_run(sub, budget)
         return sub
 
-    command("check", "hold each back end to the accuracy bounds", (), OURS, "no limit")
+    regions = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS)
+    fused = (*regions, selection.ALL_BLOCKS, *BLOCKS)
+    command("check", "hold each back end to the accuracy bounds", fused, OURS, "no limit")
     sub = command(
-        "time", "time the norms beside Flax, peers and a copy", ["block", "decode"], timing.IMPLEMENTATIONS, "no limit"
+        "time",
+        "time the norms beside Flax, peers and a copy",
+        ["block", "decode", *fused],
+        timing.IMPLEMENTATIONS,
+        "no limit",
     )
-    sub.add_argument("--short", action="store_true", help="three workloads, and no block or decoding step")
-    command("tune", "find and save this GPU's fastest plans", (), list(backends.BACKENDS), str(TUNE_SECONDS))
+    sub.add_argument(
+        "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
+    )
+    command("tune", "find and save this GPU's fastest plans", regions, list(backends.BACKENDS), str(TUNE_SECONDS))
     sub = command(
-        "cost", "count launches, bytes and registers, with no GPU", ["block", "stack"], cost.IMPLEMENTATIONS, None
+        "cost",
+        "count launches, bytes and registers, with no GPU",
+        ["block", "stack", *fused],
+        cost.IMPLEMENTATIONS,
+        None,
     )
     sub.add_argument(
         "--gpu", type=str.upper, choices=list(cost.GPUS), default="H100", help="to compile for (default: H100)"
     )
-    sub.add_argument("--short", action="store_true", help="three workloads, and no block or stack")
+    sub.add_argument(
+        "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
+    )
     sub = command("plot", "draw saved timings", (), timing.IMPLEMENTATIONS, None)
     sub.add_argument("--json", type=pathlib.Path, required=True, metavar="FILE", help="the results of `time` to read")
     sub.add_argument("--output", type=pathlib.Path, metavar="FILE", help="the image (default: FILE, as .png)")
@@ -111,6 +127,16 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.budget and options.command in ("cost", "plot"):
         parser.error(f"{options.command} takes no --budget")
     return options
+
+
+def _check_plain_flags(chosen: Selection) -> None:
+    given = [f"--mode {' '.join(chosen.modes)}"] * ("default" not in (chosen.modes or ["default"]))
+    given += [f"--result-dtype {chosen.result_dtype}"] * bool(chosen.result_dtype)
+    if given:
+        raise UsageError(
+            f"only the plain norms take {' or '.join(given)}, but --operation is {' '.join(chosen.operations)}. "
+            "Leave that flag out, or add a norm such as rms_norm."
+        )
 
 
 def selected(options: argparse.Namespace) -> Selection:
@@ -130,8 +156,10 @@ def selected(options: argparse.Namespace) -> Selection:
                 f"--residual-dtype needs an operation with a residual, but got {' '.join(lists['operations'])}. "
                 f"Add {' or '.join(_WITH_RESIDUAL)} to --operation."
             )
-    chosen = Selection(**lists, **dtypes)
+    chosen = Selection(**lists, **dtypes, headline=options.command is None or getattr(options, "short", False))
     workloads = chosen.workloads() if options.command != "plot" else []
+    if (chosen.sites() or chosen.blocks()) and not workloads:
+        _check_plain_flags(chosen)
     if workloads and not any(chosen.in_modes(workload.case) for workload in workloads):
         raise UsageError(
             f"--mode {' '.join(chosen.modes)} fits nothing chosen: native needs bfloat16 or float16, and two-pass "

@@ -28,3 +28,12 @@ def recorded(kinds: Sequence[str] = ("forward", "tangent", "backward", "norm")) 
         logger.removeHandler(recorder)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+def summary(taken: Sequence[str]) -> str:
+    """Empty where `fuse` left a function as it was, since nothing of ours is lowered then."""
+    return ", ".join(dict.fromkeys(taken))
+
+
+def has_kernel(path: str) -> bool:
+    return any(part not in ("", "xla") for part in path.split(", "))

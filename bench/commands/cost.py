@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 
-from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import paths
 from fusednorm.bench.output import results, tables
 from fusednorm.bench.output.report import Report
 from fusednorm.bench.output.results import OURS, Row, UsageError
-from fusednorm.bench.workloads import contestants, models, selection, shapes
+from fusednorm.bench.workloads import contestants, models, selection, shapes, sites
+from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.models import Config
-from fusednorm.bench.workloads.selection import Selection, Workload
+from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.shapes import Forward
+from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import kernel_stats, traffic
 from fusednorm.kernels.ops import device
@@ -37,7 +38,8 @@ def _or_failure(count: Callable[[], Row]) -> Row:
         return results.failed(error)
 
 
-def _traffic(forward: Forward, values: dict[str, Any], phase: str, gpu: Gpu) -> Row:
+def _traffic(program: Callable[[], tuple[Forward, dict[str, Any]]], phase: str, gpu: Gpu) -> Row:
+    forward, values = program()
     step, arguments = (
         (forward, shapes.operands(values)) if phase == "forward" else (shapes.training_step(forward), values)
     )
@@ -46,54 +48,63 @@ def _traffic(forward: Forward, values: dict[str, Any], phase: str, gpu: Gpu) -> 
     return figures | {"temporary_bytes": counted.temporary_bytes}
 
 
-def norm_rows(workload: Workload, name: str, gpu: Gpu) -> Iterator[Row]:
-    case = workload.case
-    forward, values = accuracy.forward(case, **selection.backend_options(name)), shapes.structs(case)
-    if name == "flax":
-        forward = contestants.flax_forward(case)
-        values = jax.eval_shape(functools.partial(contestants.with_vectors, case), values)
-    common = {**workload.fields(), "mode": selection.mode(case), "implementation": name}
-    reason = selection.obstacle(name, case, gpu)
+def _program(subject: Subject, name: str) -> tuple[Forward, dict[str, Any]]:
+    if name != "flax":
+        return subject.forward(**selection.backend_options(name)), subject.structs()
+    if isinstance(subject, Site):
+        return subject.unfused(), subject.structs()
+    with_vectors = functools.partial(contestants.with_vectors, subject.case)
+    return contestants.flax_forward(subject.case), jax.eval_shape(with_vectors, subject.structs())
+
+
+def norm_rows(subject: Subject, name: str, gpu: Gpu) -> Iterator[Row]:
+    common = {**subject.fields(), "mode": subject.mode, "implementation": name}
+    reason = subject.misfit if name == "flax" else subject.obstacle(name, gpu)
     for phase in _PHASES:
-        count = functools.partial(_traffic, forward, values, phase, gpu)
+        count = functools.partial(_traffic, functools.partial(_program, subject, name), phase, gpu)
         row = results.skipped(reason) if reason else _or_failure(count)
         if "bytes" in row:
-            row["bytes_over_least"] = row["bytes"] / shapes.least_bytes(case)[phase]
-        yield {"kind": "cost", **common, "phase": phase, **row}
-    if name not in backends.BACKENDS or reason:
+            row["bytes_over_least"] = row["bytes"] / subject.least_bytes()[phase]
+        yield {"kind": f"{subject.kind_prefix}cost", **common, "phase": phase, **row}
+    backend = "triton" if isinstance(subject, Site) and name == "default" else name  # Regions have no other.
+    if backend not in backends.BACKENDS or subject.obstacle(backend, gpu):
         return
-    for phase, call in selection.backend_calls(case, gpu).items():
+    for _, call in subject.calls(gpu):
         try:
             kernels = [
                 results.ok(**dataclasses.asdict(kernel), **dataclasses.asdict(kernel_stats.analyse(kernel, gpu)))
-                for kernel in backends.load(name).compiled_kernels(call)
+                for kernel in backends.load(backend).compiled_kernels(call)
             ]
         except Exception as error:
             kernels = [results.failed(error)]
+        about = {"kind": f"{subject.kind_prefix}kernel", **common, "implementation": backend, "phase": call.kind}
         for kernel in kernels:
-            published = {field: value for field, value in kernel.items() if field not in _INTERNAL_FIELDS}
-            yield {"kind": "kernel", **common, "phase": phase, **published}
+            yield about | {field: value for field, value in kernel.items() if field not in _INTERNAL_FIELDS}
 
 
-def block_rows(config: Config, names: list[str], gpu: Gpu) -> Iterator[Row]:
-    field = [("flax", "flax")] + [(variant, name) for name in names for variant in models.VARIANTS[1:]]
+def block_rows(config: Config | BlockConfig, names: list[str], gpu: Gpu) -> Iterator[Row]:
+    values = functools.cache(lambda: models.structs(config, config.build("flax")))
+
+    def program(variant: str, name: str) -> tuple[Forward, dict[str, Any]]:
+        return config.build(variant, **selection.backend_options(name)).forward, values()
+
     for phase in _PHASES:
         flax: Row = {}
-        for variant, name in field:
-            model = models.block(config, variant, **selection.backend_options(name))
-            row = _or_failure(functools.partial(_traffic, model.forward, models.structs(config, model), phase, gpu))
+        for variant, name in config.field(names):
+            count = functools.partial(_traffic, functools.partial(program, variant, name), phase, gpu)
+            row = results.skipped(config.misfit) if config.misfit else _or_failure(count)
             flax = flax or row
             for figure in ("bytes", "temporary_bytes"):
                 if figure in row and flax.get(figure):
                     row[f"{figure}_over_flax"] = row[figure] / flax[figure]
             about = {"phase": phase, "variant": variant, "implementation": name}
-            yield {"kind": "block_cost", **config.fields(), **about, **row}
+            yield {"kind": f"{config.kind_prefix}block_cost", **config.fields(), **about, **row}
 
 
-def compile_stack(config: Config, name: str, gpu: Gpu) -> Row:
+def compile_stack(config: Config, name: str, gpu: Gpu, variant: str = "swapped") -> Row:
     """Traces and compiles a training step anew. Only the kernel compilers' own caches survive from the last one."""
-    model = models.stack(config, "flax" if name == "flax" else "swapped", **selection.backend_options(name))
-    values = models.structs(config, model)
+    model = models.stack(config, variant, **selection.backend_options(name))
+    values = models.structs(config, models.stack(config, "flax"))
     start = time.perf_counter()
     with paths.recorded() as taken:
         compiled = offline.compile_for(shapes.training_step(model.forward), values, gpu=gpu)
@@ -104,15 +115,18 @@ def compile_stack(config: Config, name: str, gpu: Gpu) -> Row:
 
 def stack_rows(config: Config, names: list[str], gpu: Gpu) -> Iterator[Row]:
     """The contestants take turns. The fastest turn counts, and so the caches are warm."""
+    field = [models.FLAX, *(("swapped", name) for name in names)]
+    field += [("fuse", name) for name in names if name in sites.IMPLEMENTATIONS]
     turns = [
-        {name: _or_failure(functools.partial(compile_stack, config, name, gpu)) for name in ["flax", *names]}
+        {key: _or_failure(functools.partial(compile_stack, config, key[1], gpu, key[0])) for key in field}
         for _ in range(_COMPILE_REPEATS)
     ]
-    best = {name: min((turn[name] for turn in turns), key=lambda row: row.get("seconds", 0)) for name in turns[0]}
-    for name, row in best.items():
-        if "seconds" in row and "seconds" in best["flax"]:
-            row["seconds_over_flax"] = row["seconds"] / best["flax"]["seconds"]
-        yield {"kind": "compile", **config.fields(), "layers": models.STACK_LAYERS, "implementation": name, **row}
+    best = {key: min((turn[key] for turn in turns), key=lambda row: row.get("seconds", 0)) for key in field}
+    for (variant, name), row in best.items():
+        if "seconds" in row and "seconds" in best[models.FLAX]:
+            row["seconds_over_flax"] = row["seconds"] / best[models.FLAX]["seconds"]
+        about = {"layers": models.STACK_LAYERS, "variant": variant, "implementation": name}
+        yield {"kind": "fuse_compile" if variant == "fuse" else "compile", **config.fields(), **about, **row}
 
 
 def run(chosen: Selection, gpu: Gpu, report: Report, short: bool) -> None:
@@ -122,10 +136,6 @@ def run(chosen: Selection, gpu: Gpu, report: Report, short: bool) -> None:
         raise UsageError(" ".join(str(error).split())) from error
     built_in = shapes.HEADLINE if short else shapes.WORKLOADS
     ours = [name for name in chosen.implementations or backends.BACKENDS if name != "flax"]
-    blocks, stacks = (
-        [] if short and not chosen.operations else chosen.configs(name, models.TYPICAL_SHAPE)
-        for name in ("block", "stack")
-    )
     try:
         for name, case in report.track("cost", chosen.workloads(built_in)):
             with jax.enable_x64(case.uses_f64):
@@ -133,11 +143,21 @@ def run(chosen: Selection, gpu: Gpu, report: Report, short: bool) -> None:
                 for variant in chosen.in_modes(case):
                     for backend in ours:
                         report.results.add(list(norm_rows(Workload(name, variant), backend, gpu)))
+        if short and not chosen.operations:
+            return
+        for site in report.track("cost", chosen.sites()):
+            with jax.enable_x64(site.uses_f64):
+                for name in ("flax", *chosen.in_models):
+                    report.results.add(list(norm_rows(site, name, gpu)))
+        blocks, stacks = (chosen.configs(name, models.TYPICAL_SHAPE) for name in ("block", "stack"))
         blocks = [dataclasses.replace(config, api=api) for config in blocks for api in ("linen", "nnx")]
-        stacks = [config for config in stacks if config.norm == "layer_norm"]
-        for verb, configs, rows in (("cost of a block", blocks, block_rows), ("compile a stack", stacks, stack_rows)):
+        steps: list[tuple[str, list[Any], Callable[..., Iterator[Row]]]] = [
+            ("cost of a block", [*blocks, *chosen.blocks()], block_rows),
+            ("compile a stack", [config for config in stacks if config.norm == "layer_norm"], stack_rows),
+        ]
+        for verb, configs, rows in steps:
             for config in report.track(verb, configs):
-                with jax.enable_x64("float64" in (config.dtype, config.param_dtype)):
+                with jax.enable_x64(config.uses_f64):
                     report.results.add(list(rows(config, chosen.in_models, gpu)))
     finally:
         report.show(*tables.costs(report.results))

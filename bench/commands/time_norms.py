@@ -1,26 +1,26 @@
-"""`time`, for the norms alone: the forward, the backward and the training step, beside Flax, peers and a copy."""
+"""`time`, for a norm or a neighbourhood alone: each phase, beside Flax, peers and a copy."""
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from fusednorm.bench import accuracy
-from fusednorm.bench.accuracy import Case, Error, periodic
+from fusednorm.bench.accuracy import Error, paths, periodic
 from fusednorm.bench.output import results
 from fusednorm.bench.output.results import OURS, Row
 from fusednorm.bench.timing import measure
 from fusednorm.bench.timing.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
-from fusednorm.bench.workloads import contestants, selection, shapes, torch_peers
+from fusednorm.bench.workloads import contestants, selection, shapes, sites, torch_peers
 from fusednorm.bench.workloads.contestants import PHASES, Entry, UnavailableError
-from fusednorm.bench.workloads.selection import Selection, Workload
+from fusednorm.bench.workloads.selection import Selection, Subject, Workload
+from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.operands import Arrays
 from fusednorm.kernels.rules import backends
 
@@ -37,7 +37,7 @@ _CPU_ELEMENTS = 2**17
 
 class Contestant(NamedTuple):
     name: str
-    case: Case  # In its mode.
+    subject: Subject  # In its mode.
 
 
 def _resized(workload: Workload, elements: int, factor: int = 1) -> Workload:
@@ -58,14 +58,17 @@ def workloads(chosen: Selection, machine: Machine, short: bool = False) -> list[
     return grown + [_resized(workload, _CPU_ELEMENTS) for workload in fused]
 
 
-def _contestants(case: Case, chosen: Selection, machine: Machine) -> list[Contestant]:
+def _contestants(subject: Subject, chosen: Selection, machine: Machine) -> list[Contestant]:
     """The most wanted first, since time may run out: our first mode, the peers, and then our other modes."""
+    if isinstance(subject, Site):
+        return [Contestant(name, subject) for name in (*BASELINES, *chosen.in_models)]
     names = chosen.implementations or ((*backends.BACKENDS, *PEERS) if machine.gpu else ("xla",))
-    modes = chosen.in_modes(case, selection.ALL_MODES if machine.gpu else ("default",))
+    cases = chosen.in_modes(subject.case, selection.ALL_MODES if machine.gpu else ("default",))
+    modes = [Workload(subject.name, case) for case in cases]
     ours = [Contestant(name, mode) for mode in modes for name in names if name in OURS]
-    peers = [Contestant(name, case) for name in PEERS if name in names]
-    rest = sorted(ours + peers, key=lambda c: c.name not in PEERS and c.case != modes[0])
-    return [Contestant(name, case) for name in BASELINES] + rest
+    peers = [Contestant(name, subject) for name in PEERS if name in names]
+    rest = sorted(ours + peers, key=lambda c: c.name not in PEERS and c.subject != modes[0])
+    return [Contestant(name, subject) for name in BASELINES] + rest
 
 
 def _is_essential(contestant: Contestant, field: Sequence[Contestant]) -> bool:
@@ -73,13 +76,15 @@ def _is_essential(contestant: Contestant, field: Sequence[Contestant]) -> bool:
     return contestant.name not in PEERS and contestant == next(c for c in field if c.name == contestant.name)
 
 
-def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, pool: Executor) -> Entry:
-    name, case = contestant
+def _enter_other(name: str, subject: Subject, inputs: Sequence[Arrays], pool: Executor) -> Entry:
+    if name == "copy":
+        return contestants.enter_copy(subject.least_bytes(), len(inputs) - 1, pool)
+    if isinstance(subject, Site):
+        return contestants.enter(subject.unfused(), inputs, pool, contestants.saving_sums(subject.unfused()))
+    case = subject.case
     if name in ("flax", "tokamax"):
         inputs = [contestants.with_vectors(case, values) for values in inputs]
     match name:
-        case "copy":
-            return contestants.enter_copy(case, len(inputs) - 1, pool)
         case "flax":
             for_backward = contestants.flax_forward(case, save_sums=True)
             return contestants.enter(contestants.flax_forward(case), inputs, pool, for_backward)
@@ -87,31 +92,47 @@ def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, p
             return contestants.enter(contestants.tokamax_forward(case), inputs, pool)
         case "torch":
             return torch_peers.enter(torch_peers.compiled_forward(case), inputs)
-        case "liger":
-            return torch_peers.enter(torch_peers.liger_forward(case), inputs)
+    return torch_peers.enter(torch_peers.liger_forward(case), inputs)
+
+
+def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, pool: Executor) -> Entry:
+    name, subject = contestant
+    if name not in OURS:
+        return _enter_other(name, subject, inputs, pool)
     if machine.gpu is None and name in backends.BACKENDS:
         raise UnavailableError("its kernels need a GPU, and the interpreter's speed means nothing")
-    if machine.gpu and (reason := selection.obstacle(name, case, machine.gpu)):
+    if reason := subject.obstacle(name, machine.gpu or device.INTERPRETED):
         raise UnavailableError(reason)
-    return contestants.enter(accuracy.forward(case, **selection.backend_options(name, machine.interpret)), inputs, pool)
+    forward = subject.forward(**selection.backend_options(name, machine.interpret))
+    # With no GPU `fuse` leaves the function as it was, and so its backward needs Flax's help.
+    is_unfused = isinstance(subject, Site) and machine.gpu is None
+    return contestants.enter(forward, inputs, pool, contestants.saving_sums(forward) if is_unfused else None)
 
 
-def _checked(contestant: Contestant, runner: Runner, inputs: periodic.Inputs) -> Row:
+def _checked(contestant: Contestant, runner: Runner, inputs: periodic.Inputs | sites.Inputs) -> Row:
     outputs = runner.outputs()
-    if contestant.name == "copy":
+    name, subject = contestant
+    if name == "copy":
         return results.ok()
-    if contestant.name in OURS:
-        return accuracy.verdict(inputs.errors(outputs, contestant.case))
-    parameter_shape = contestant.case.types["scale"][0]
-    outputs |= {name: outputs[name].reshape(parameter_shape) for name in ("dscale", "dbias") if name in outputs}
-    return accuracy.verdict({name: Error(error.value, _PEER_BOUND) for name, error in inputs.errors(outputs).items()})
+    if isinstance(subject, Site):
+        errors, is_ours = inputs.errors(outputs), paths.has_kernel(runner.path)
+    elif is_ours := name in OURS:
+        assert isinstance(inputs, periodic.Inputs)
+        errors = inputs.errors(outputs, subject.case)
+    else:
+        parameter_shape = subject.case.types["scale"][0]
+        outputs |= {key: outputs[key].reshape(parameter_shape) for key in ("dscale", "dbias") if key in outputs}
+        errors = inputs.errors(outputs)
+    loose = {key: Error(error.value, max(error.bound, _PEER_BOUND)) for key, error in errors.items()}
+    path = {"path": runner.path} if isinstance(subject, Site) else {}
+    return accuracy.verdict(errors if is_ours else loose) | path
 
 
 def _outcomes(field: Sequence[Contestant], machine: Machine, share: Budget) -> measure.Outcomes:
-    case, least = field[0].case, shapes.least_bytes(field[0].case)
+    subject = field[0].subject
+    least, inputs = subject.least_bytes(), subject.inputs()
     racing_seconds = min(share.left / 20, 2)
-    inputs = periodic.Inputs(case)
-    sets = inputs.for_timing(measure.copies(math.prod(case.shape) * jnp.dtype(case.dtype).itemsize, machine))
+    sets = inputs.for_timing(contestants.rotation(subject.structs(), machine))
     entries: dict[Contestant, Entry] = {}
     absent: dict[Contestant, Row] = {}
     entering = share.share(_ENTERING_SHARE)
@@ -125,7 +146,7 @@ def _outcomes(field: Sequence[Contestant], machine: Machine, share: Budget) -> m
                 absent[contestant] = results.skipped(str(reason))
             except Exception as error:
                 absent[contestant] = results.failed(error)
-                machine.raise_if_lost(f"{contestant.name} on {case}")
+                machine.raise_if_lost(f"{contestant.name} on {subject}")
 
     for phase in PHASES:
         runners, outcomes = {}, dict(absent)
@@ -136,31 +157,31 @@ def _outcomes(field: Sequence[Contestant], machine: Machine, share: Budget) -> m
                 outcomes[contestant] |= measure.work_done(runners[contestant], least[phase], machine)
             except Exception as error:
                 outcomes[contestant] = results.failed(error)
-                machine.raise_if_lost(f"{contestant.name} on {case}")
+                machine.raise_if_lost(f"{contestant.name} on {subject}")
         runners = {key: runner for key, runner in runners.items() if outcomes[key]["status"] == "ok"}
         timed = measure.race(runners, least[phase], machine, racing_seconds)
         yield phase, {key: outcome | timed.get(key, {}) for key, outcome in outcomes.items()}
 
 
-def rows(workload: Workload, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
+def rows(subject: Subject, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
     """Those of each phase in turn."""
-    field, least = _contestants(workload.case, chosen, machine), shapes.least_bytes(workload.case)
+    field, least = _contestants(subject, chosen, machine), subject.least_bytes()
 
     def described(phase: str, outcomes: dict[Contestant, Row]) -> list[Row]:
         roof, flax = (outcomes[baseline].get("microseconds") for baseline in field[: len(BASELINES)])
         found = []
         for contestant in field:
-            row = {"kind": "time", **workload.fields(), "phase": phase, "implementation": contestant.name}
-            row |= {"mode": selection.mode(contestant.case), "bytes": least[phase], **outcomes[contestant]}
+            row = {"kind": f"{subject.kind_prefix}time", **subject.fields(), "phase": phase}
+            row |= {"implementation": contestant.name, "mode": contestant.subject.mode, "bytes": least[phase]}
+            row |= outcomes[contestant]
             if own := row.get("microseconds"):
                 row["gb_per_s"] = least[phase] / own / 1e3
                 row |= {"roof_share": roof and roof / own, "speedup": flax and flax / own}
             found.append(row)
         return found
 
-    # The inputs and outputs, the copy's own, and as much again for temporaries.
-    reason = OUT_OF_TIME if share.spent else machine.too_large(3 * least["training"])
-    with jax.enable_x64(workload.case.uses_f64):
+    reason = OUT_OF_TIME if share.spent else subject.misfit or machine.too_large(subject.timing_bytes())
+    with jax.enable_x64(subject.uses_f64):
         found = _outcomes(field, machine, share)
         yield from itertools.starmap(described, measure.every_phase(found, PHASES, field, reason))
     torch_peers.release_memory()

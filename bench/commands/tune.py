@@ -1,6 +1,5 @@
 """`tune`: times each back end's candidate plans, and saves those that are right and beat the built-in ones."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ from typing import NamedTuple
 import jax
 
 from fusednorm.bench import accuracy
-from fusednorm.bench.accuracy import Case, periodic
 from fusednorm.bench.output import results, tables
 from fusednorm.bench.output.report import Report
 from fusednorm.bench.output.results import Row, UsageError
@@ -18,7 +16,8 @@ from fusednorm.bench.timing import measure
 from fusednorm.bench.timing.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads import contestants, selection, shapes
-from fusednorm.bench.workloads.selection import Selection, Workload
+from fusednorm.bench.workloads.selection import Selection, Subject, Workload
+from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.planning import tuning
@@ -26,15 +25,15 @@ from fusednorm.kernels.rules import backends
 
 _WORTHWHILE = 0.98  # A smaller gain may be noise, and the built-in plans are the better tested.
 _ENTERING_SHARE = 0.5  # Of a search's time. The rest is for XLA's compiler, checking and timing.
-_RAGGED_ROWS = 4 * 67
 
 
 class Search(NamedTuple):
-    workload: Workload
+    subject: Subject
+    phase: str  # What is timed. It may make other calls too.
     call: Call
 
     def __str__(self) -> str:
-        return f"{self.call.kind} of {self.workload}"
+        return f"{self.call.kind} of {self.subject}"
 
 
 class Candidate(NamedTuple):
@@ -50,10 +49,12 @@ class Candidate(NamedTuple):
 def _searches(chosen: Selection, gpu: Gpu) -> list[Search]:
     """One for each key of the tuning file, on the most rows."""
     found: dict[str, Search] = {}
-    for name, plain in sorted(chosen.workloads(), key=lambda workload: -math.prod(workload.case.shape)):
-        for case in chosen.in_modes(plain):
-            for call in selection.backend_calls(case, gpu).values():
-                found.setdefault(tuning.key(call), Search(Workload(name, case), call))
+    plain = sorted(chosen.workloads(), key=lambda workload: -math.prod(workload.case.shape))
+    subjects: list[Subject] = [Workload(name, case) for name, own in plain for case in chosen.in_modes(own)]
+    subjects += sorted((site for site in chosen.sites() if not site.misfit), key=lambda site: -math.prod(site.shape))
+    for subject in subjects:
+        for phase, call in subject.calls(gpu):
+            found.setdefault(tuning.key(call), Search(subject, phase, call))
     return list(found.values())
 
 
@@ -67,10 +68,10 @@ def _candidates(names: list[str], call: Call) -> list[Candidate]:
 
 
 def _race(search: Search, candidates: list[Candidate], machine: Machine, share: Budget) -> dict[Candidate, Row]:
-    case, call = search.workload.case, search.call
+    subject, phase, call = search
     racing_seconds = min(share.left / 8, 2)
-    inputs = periodic.Inputs(case)
-    sets = inputs.for_timing(measure.copies(call.tensors["x"].nbytes, machine))
+    inputs = subject.inputs()
+    sets = inputs.for_timing(contestants.rotation(subject.structs(), machine))
     outcomes = dict.fromkeys(candidates, results.skipped(OUT_OF_TIME))
     prepared = {}
     runners: dict[Candidate, measure.Runner] = {}
@@ -78,9 +79,9 @@ def _race(search: Search, candidates: list[Candidate], machine: Machine, share: 
     with ThreadPoolExecutor() as pool:
         for candidate in candidates:
             if candidate.rank == 0 or not entering.spent:
-                forward = accuracy.forward(case, **selection.backend_options(candidate.backend, machine.interpret))
+                forward = subject.forward(**selection.backend_options(candidate.backend, machine.interpret))
                 with tuning.trying(call, candidate.backend, candidate.plan):
-                    prepared[candidate] = contestants.prepare(call.kind, forward, sets, pool)
+                    prepared[candidate] = contestants.prepare(phase, forward, sets, pool)
     for candidate, make_runner in prepared.items():
         try:
             runner = make_runner()
@@ -89,30 +90,28 @@ def _race(search: Search, candidates: list[Candidate], machine: Machine, share: 
         except Exception as error:
             outcomes[candidate] = results.failed(error)
             machine.raise_if_lost(f"{candidate.backend} with {candidate.plan} on {search}")
-    return outcomes | measure.race(runners, shapes.least_bytes(case)[call.kind], machine, racing_seconds)
+    return outcomes | measure.race(runners, subject.least_bytes()[phase], machine, racing_seconds)
 
 
-def _hard_case(search: Search) -> Case:
-    """Ragged rows that are far from zero, with the search's key. Under any other, the built-in plan would run."""
-    case, call, rows = search.workload.case, search.call, selection.rows(search.workload.case)
-    # Over an axis that is not the last, the key holds the row count's size and alignment.
-    as_aligned = (2**power + math.gcd(rows, 8) for power in range(rows.bit_length()))
-    for count in (min(_RAGGED_ROWS, rows + 4), *as_aligned, rows):
-        ragged = selection.case_of(selection.operation(case), count, case.width)
-        hard = dataclasses.replace(case, shape=ragged.shape, param_shape=ragged.param_shape, x=lambda x: 10 + x)
-        if tuning.key(selection.backend_calls(hard, call.gpu)[call.kind]) == tuning.key(call):
+def _hard_case(search: Search) -> Subject:
+    """One with the search's key. Under any other, the built-in plan would run."""
+    key = tuning.key(search.call)
+    for hard in search.subject.hard_cases():
+        if any(tuning.key(call) == key for _, call in hard.calls(search.call.gpu)):
             return hard
-    raise AssertionError(f"no hard input has the key {tuning.key(call)!r}")
+    raise AssertionError(f"no hard input has the key {key!r}")
 
 
 def _on_hard_input(search: Search, candidate: Candidate, machine: Machine) -> Row:
     """A plan serves every row count and all data, so a winner must pass more than the input that it was timed on."""
-    hard = _hard_case(search)
+    hard, backend = _hard_case(search), selection.backend_options(candidate.backend, machine.interpret)
     try:
         with jax.enable_x64(hard.uses_f64), tuning.trying(search.call, candidate.backend, candidate.plan):
-            inputs = periodic.Inputs(hard)
-            step = accuracy.step(hard, **selection.backend_options(candidate.backend, machine.interpret))
-            return accuracy.verdict(inputs.errors(jax.jit(step)(inputs.on_device())))
+            inputs = hard.inputs()
+            values = inputs.on_device()
+            if search.phase == "forward" and isinstance(hard, Site):  # Training may make other calls.
+                return accuracy.verdict(inputs.errors(jax.jit(hard.forward(**backend))(shapes.operands(values))))
+            return accuracy.verdict(inputs.errors(jax.jit(hard.step(**backend))(values)))
     except Exception as error:
         return results.failed(error)
 
@@ -139,19 +138,23 @@ def _choose(
     return tuning.Choice(None if fastest.backend == searched[0] else fastest.backend, plans)
 
 
+def _about(subject: Subject) -> Row:
+    return {"kind": f"{subject.kind_prefix}tune", **subject.fields(), "mode": subject.mode}
+
+
 def _rows(search: Search, names: list[str], machine: Machine, share: Budget) -> Iterator[Row]:
-    case, call = search.workload.case, search.call
+    subject, phase, call = search
     key = tuning.key(call)
-    common = {"kind": "tune", **search.workload.fields(), "mode": selection.mode(case), "phase": call.kind, "key": key}
-    general = OUT_OF_TIME if share.spent else machine.too_large(3 * shapes.least_bytes(case)["training"])
-    reasons = {name: general or selection.obstacle(name, case, call.gpu) for name in names}
+    common = _about(subject) | {"phase": phase, "key": key}
+    general = OUT_OF_TIME if share.spent else machine.too_large(subject.timing_bytes())
+    reasons = {name: general or subject.obstacle(name, call.gpu) for name in names}
     yield from (
         common | {"implementation": name} | results.skipped(reason) for name, reason in reasons.items() if reason
     )
     if not (searched := [name for name in names if not reasons[name]]):
         return
     try:
-        with jax.enable_x64(case.uses_f64):
+        with jax.enable_x64(subject.uses_f64):
             outcomes = _race(search, _candidates(searched, call), machine, share)
     except DeviceLostError:
         raise
@@ -181,8 +184,15 @@ def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> 
     _save(machine.gpu, {})  # Finds out now, and not after the search, whether it can.
     names = [name for name in backends.BACKENDS if name in (chosen.implementations or backends.BACKENDS)]
     searches = _searches(chosen, machine.gpu)
+    for_regions = ["triton"] if "triton" in names else names  # Another gets a row that says why not.
+    fields = [for_regions if isinstance(search.subject, Site) else names for search in searches]
     try:
+        for site in chosen.sites():
+            if site.misfit or not site.calls(machine.gpu):
+                skipped = results.skipped(site.obstacle("triton", machine.gpu) or "")
+                report.results.add([_about(site) | {"phase": "training", "implementation": "triton"} | skipped])
         for index, search in enumerate(report.track("tune", searches)):
-            report.results.add(list(_rows(search, names, machine, budget.share(1 / (len(searches) - index)))))
+            share = budget.share(len(fields[index]) / sum(map(len, fields[index:])))
+            report.results.add(list(_rows(search, fields[index], machine, share)))
     finally:
-        report.show(*tables.tuned(report.results.of_kind("tune")), f"The plans are in {tuning.path(machine.gpu)}")
+        report.show(*tables.tuned(report.results.rows), f"The plans are in {tuning.path(machine.gpu)}")

@@ -24,7 +24,8 @@ class UsageError(Exception):
 
 
 def title(row: Row) -> str:
-    words = [f"{row['operation']} {row['rows']}x{row['width']} {row['dtype']}"]
+    shape = "x".join(map(str, row.get("shape") or (row["rows"], row["width"])))
+    words = [f"{row['operation']} {shape} {row['dtype']}"]
     words += [
         f"{name}={row[name]}"
         for name in ("residual_dtype", "result_dtype")

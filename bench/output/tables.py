@@ -22,6 +22,8 @@ def _figure(field: str, form: str = "{}", unit: float = 1) -> Cell:
 
 
 def _who(row: Row) -> str:
+    if row.get("kind", "").startswith("fuse_") and row["implementation"] in OURS:
+        return _variant({"variant": "fuse"} | row)
     return row["implementation"] + ("" if row.get("mode", "default") == "default" else f", {row['mode']}")
 
 
@@ -30,7 +32,8 @@ def _variant(row: Row) -> str:
 
 
 def _model(row: Row) -> str:
-    return f"{row['api']} {row['norm']} {row['rows']}x{row['width']} {row['dtype']}"
+    name = row["block"] if "block" in row else f"{row['api']} {row['norm']}"
+    return f"{name} {row['rows']}x{row['width']} {row['dtype']}"
 
 
 def _table(title: str, rows: Iterable[Row], labels: dict[str, Cell], figures: dict[str, Cell]) -> Table | None:
@@ -105,10 +108,13 @@ def times(title: str, rows: Sequence[Row]) -> Parts:
     if any("kernels" in row for row in rows):
         figures["launches"] = lambda row: str(len(row["kernels"]))
         figures["bytes over\nthe least"] = _figure("bytes_over_least", "{:.2f}x")
+    labels = {"phase": _figure("phase"), "implementation": _who}
+    if any(row.get("path") for row in rows):
+        labels["path"] = _figure("path")
     copiers = ", ".join(f"{_who(row)} {row['phase']}" for row in _ok(rows) if row.get("copy_bytes"))
     warning = f"  XLA added a memcpy to {copiers}. Device time leaves it out, and the wall clock does not."
     return [
-        _table(title, _ok(rows), {"phase": _figure("phase"), "implementation": _who}, figures),
+        _table(title, _ok(rows), labels, figures),
         Text(warning, "yellow") if copiers else None,
         *_notes(rows, _who),
         "",
@@ -194,8 +200,14 @@ def _kernels(rows: Sequence[Row]) -> Parts:
     return [*tables, Text(key, "dim") if tables else None]
 
 
+def _stacked(row: Row) -> str:
+    return f"{row['layers']} blocks" if "block" in row else "A transformer block"
+
+
 def costs(results: Results) -> Parts:
-    programs, kernels, blocks, stacks = map(results.of_kind, ("cost", "kernel", "block_cost", "compile"))
+    programs, kernels, blocks, stacks = (
+        results.of_kind(kind) + results.of_kind(f"fuse_{kind}") for kind in ("cost", "kernel", "block_cost", "compile")
+    )
     phase, launches = {"phase": _figure("phase")}, {"launches": _figure("launches")}
     temporary = {"temporary\nMB": _figure("temporary_bytes", "{:,.1f}", 1e6)}
     block_figures = launches | {"moved\nMB": _figure("bytes", "{:,.0f}", 1e6)}
@@ -212,7 +224,7 @@ def costs(results: Results) -> Parts:
         ),
         *_kernels(kernels),
         *(
-            _table(f"A transformer block, {title}", group, {**phase, "variant": _variant}, block_figures)
+            _table(f"{_stacked(group[0])}, {title}", group, {**phase, "variant": _variant}, block_figures)
             for title, group in _grouped(_ok(blocks), _model).items()
         ),
         _table(

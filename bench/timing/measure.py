@@ -37,6 +37,7 @@ class Runner(NamedTuple):
     wait: Callable[[Any], object] = jax.block_until_ready
     as_jax: Callable[[Any], Any] = lambda outputs: outputs
     program: jax.stages.Compiled | None = None
+    path: str = ""  # The back ends that its norms took.
 
     def outputs(self) -> Any:
         return jax.block_until_ready(self.as_jax(self.calls[0]()))

@@ -13,9 +13,9 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fusednorm.bench.accuracy import Case
-from fusednorm.bench.accuracy.case import COTANGENTS
+from fusednorm.bench.accuracy import Case, paths
 from fusednorm.bench.timing import measure
+from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import Forward
@@ -57,12 +57,20 @@ def _after_add(case: Case, norm: Norm) -> Forward:
     return forward
 
 
-def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
-    """Flax's layer, and beside it whatever that has no option for, on `with_vectors` inputs.
+def saving_sums(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Its backward gets only its arguments and the row sums, as it does in a whole step.
 
-    With `save_sums` its backward gets only x and the row sums, as it does in a whole step. Left alone, a backward that
-    is compiled apart would read several f32 copies of x.
+    Left alone, a backward that is compiled apart would read several f32 copies of x.
     """
+
+    def is_sum(primitive: Any, *_: Any, **__: Any) -> bool:
+        return primitive.name == "reduce_sum"
+
+    return jax.checkpoint(function, policy=is_sum, prevent_cse=False)
+
+
+def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
+    """Flax's layer, and beside it whatever that has no option for, on `with_vectors` inputs."""
 
     def norm(x: jax.Array, scale: jax.Array, bias: jax.Array | None) -> Any:
         options: dict[str, Any] = dict(epsilon=case.epsilon, dtype=case.result_dtype, reduction_axes=case.axes)
@@ -78,10 +86,7 @@ def flax_forward(case: Case, *, save_sums: bool = False) -> Forward:
         parameters = {"scale": scale} | ({} if bias is None else {"bias": bias})
         return layer(feature_axes=case.axes, **options).apply({"params": parameters}, x)
 
-    def is_sum(primitive: Any, *_: Any, **__: Any) -> bool:
-        return primitive.name == "reduce_sum"
-
-    return _after_add(case, jax.checkpoint(norm, policy=is_sum, prevent_cse=False) if save_sums else norm)
+    return _after_add(case, saving_sums(norm) if save_sums else norm)
 
 
 def _tokamax_norm() -> Callable[..., Any]:
@@ -116,15 +121,15 @@ def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Cal
     structure: list[Any] = []  # The saved tree's definition and its leaves' types, once `save` is traced.
 
     def save(operands: Arrays) -> list[jax.Array]:
-        saved, tree = jax.tree.flatten(jax.vjp(forward, operands)[1])
+        saved, tree = jax.tree.flatten(shapes.vjp(forward, operands)[1])
         structure.append((tree, [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in map(jax.typeof, saved)]))
         return saved
 
     def pull(saved: list[jax.Array], cotangents: Arrays) -> Arrays:
-        return shapes.distinct(*structure[0][0].unflatten(saved)(cotangents))
+        return shapes.distinct(structure[0][0].unflatten(saved)(cotangents)[0], cotangents)
 
     def cotangents(values: Arrays) -> Arrays:
-        return {name[1:]: values[name] for name in COTANGENTS if name in values}
+        return {name[1:]: value for name, value in values.items() if shapes.is_cotangent(name)}
 
     saving = measure.compile_later(pool, save, shapes.operands(inputs[0]))
     pulling = measure.compile_later(pool, pull, structure[0][1], cotangents(inputs[0])) if structure else saving
@@ -132,6 +137,12 @@ def _backward(forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Cal
         [functools.partial(pulling.result(), saving.result()(shapes.operands(v)), cotangents(v)) for v in inputs],
         program=pulling.result(),
     )
+
+
+def rotation(values: dict[str, Any], machine: Machine) -> int:
+    """How many sets of inputs like these it takes to outgrow the cache."""
+    first = next(iter(values.values()))  # x, or what stands for it.
+    return measure.copies(first.size * first.dtype.itemsize, machine)
 
 
 def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Callable[[], Runner]:
@@ -145,14 +156,17 @@ def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Execut
 
 def enter(forward: Forward, inputs: Sequence[Arrays], pool: Executor, for_backward: Forward | None = None) -> Entry:
     forwards = dict.fromkeys(PHASES, forward) | {"backward": for_backward or forward}
-    prepared = {phase: prepare(phase, forwards[phase], inputs, pool) for phase in PHASES}
-    return lambda phase: prepared[phase]()
+    prepared, taken = {}, {}
+    for phase in PHASES:
+        with paths.recorded() as taken[phase]:
+            prepared[phase] = prepare(phase, forwards[phase], inputs, pool)
+    return lambda phase: prepared[phase]()._replace(path=paths.summary(taken[phase]))
 
 
-def enter_copy(case: Case, copies: int, pool: Executor) -> Entry:
+def enter_copy(least_bytes: dict[str, int], copies: int, pool: Executor) -> Entry:
     """Reads half of a phase's bytes and writes as many. It flips their bits, since the timer can't see a memcpy."""
     makers, flips = {}, {}
-    for phase, size in shapes.least_bytes(case).items():
+    for phase, size in least_bytes.items():
         words = jax.ShapeDtypeStruct((math.ceil(size / 32) * 4,), jnp.uint32)  # Whole 16-byte accesses.
         makers[phase] = measure.compile_later(pool, functools.partial(jax.lax.iota, words.dtype, words.size))
         flips[phase] = measure.compile_later(pool, jnp.invert, words)

@@ -3,20 +3,23 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from fusednorm import fuse
+from fusednorm.bench.accuracy import periodic, twins
 from fusednorm.bench.output.results import Row
 from fusednorm.bench.workloads.shapes import Forward
 from fusednorm.flax_layers import linen as fused_linen
 from fusednorm.flax_layers import nnx as fused_nnx
 
 VARIANTS = ("flax", "swapped", "fused add")
+FLAX = ("flax", "flax")  # A contestant is a variant and an implementation.
 TYPICAL_SHAPE = (8192, 4096)
 STACK_LAYERS = 48
 DECODE_SHAPE, DECODE_LAYERS = (1, 2048), 16  # About a billion parameters.
@@ -38,6 +41,11 @@ class Config:
     norm: str = "layer_norm"
     api: str = "linen"
 
+    kind_prefix: ClassVar[str] = ""
+    misfit: ClassVar[None] = None  # It takes any shape.
+    input_scale: ClassVar[float] = 1
+    bound: ClassVar[float] = twins.BOUND
+
     def __str__(self) -> str:
         return f"{self.rows}x{self.width} {self.dtype} {self.api} {self.norm}"
 
@@ -48,6 +56,21 @@ class Config:
     def x(self) -> jax.ShapeDtypeStruct:
         sequence = math.gcd(self.rows, _LONGEST_SEQUENCE)
         return jax.ShapeDtypeStruct((self.rows // sequence, sequence, self.width), jnp.dtype(self.dtype))
+
+    @property
+    def uses_f64(self) -> bool:
+        return "float64" in (self.dtype, self.param_dtype)
+
+    def needed_bytes(self, layers: int) -> int:
+        """12 square matrices a layer, room for two sets of one layer's gradients, and some 30 activations."""
+        matrices = 12 * (layers + 2) * self.width**2 * jnp.dtype(self.param_dtype).itemsize
+        return matrices + 30 * self.x.size * self.x.dtype.itemsize
+
+    def field(self, implementations: Sequence[str]) -> list[tuple[str, str]]:
+        return [FLAX, *((variant, name) for name in implementations for variant in VARIANTS[1:])]
+
+    def build(self, variant: str, **backend: Any) -> "Model":
+        return block(self, variant, **backend)
 
     @property
     def heads(self) -> int:
@@ -144,6 +167,9 @@ def repeated(layer: Model, count: int) -> Model:
 
 def stack(config: Config, variant: str, **backend: Any) -> Model:
     """Identical Linen layers with only a matmul beside each norm, so that the norms' compile time can't hide."""
+    if variant == "fuse":
+        init, forward = stack(config, "flax")
+        return Model(init, fuse(forward, **backend))
     norm = config.norm_class(variant, backend)
 
     def body(x: jax.Array) -> jax.Array:
@@ -154,6 +180,14 @@ def stack(config: Config, variant: str, **backend: Any) -> Model:
     return _linen_model(config, body)
 
 
-def structs(config: Config, model: Model) -> dict[str, Any]:
-    """For `shapes.training_step`."""
-    return {"x": config.x, "params": jax.eval_shape(model.init), "dy": config.x}
+def structs(config: Any, flax: Model) -> dict[str, Any]:
+    """For `shapes.training_step` of any variant. Only `config.x` counts."""
+    operands = {"x": config.x, "params": jax.eval_shape(flax.init)}
+    return operands | {"dy": jax.eval_shape(flax.forward, operands)["y"]}
+
+
+def inputs(config: Any, flax: Model) -> dict[str, Any]:
+    """Values for `structs`."""
+    types = structs(config, flax)
+    x, dy = (periodic.random_like(jnp.zeros_like(types[name]), seed) for seed, name in enumerate(("x", "dy")))
+    return {"x": x * config.input_scale, "params": flax.init(), "dy": dy}

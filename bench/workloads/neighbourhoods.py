@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusednorm import fuse
-from fusednorm.bench.accuracy import Error
+from fusednorm.bench.accuracy import Error, unfused
 from fusednorm.bench.workloads import shapes
+from fusednorm.bench.workloads.shapes import CONSTANTS, Forward
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Arrays, Shape
 from fusednorm.kernels.ops.spec import Call
@@ -20,18 +21,22 @@ from fusednorm.kernels.ops.spec import Call
 F32 = jnp.float32
 HEAD = 128
 _SAMPLES = 4  # Where they divide the rows.
-_ROUNDINGS = 1.0  # Relative L2 error, in epsilons of the coarsest dtype. One rounding costs about a fifth of one.
 Types = dict[str, jax.ShapeDtypeStruct]
 
 
 @dataclasses.dataclass(frozen=True)
 class Neighbourhood:
-    """Its function's arguments say by their names what they are: see `types`."""
+    """Its function's arguments say by their names what they are: see `types_at`."""
 
     function: Callable[..., Any]
     # What has to cross memory, in arrays of x's shape and dtype. Parameters and tables come on top.
     forward_tensors: float
     backward_tensors: float
+    byte_tensors: int = 0  # Those of one byte an element, such as a mask, that cross it as well in each direction.
+    # Each is rows and width, or the whole of x's shape, with the samples first.
+    shapes: tuple[Shape, ...] = ((16384, 4096),)
+    small_shape: Shape = (4 * 13, 384)  # For a CPU.
+    width_multiple: int = 1
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -39,14 +44,17 @@ class Neighbourhood:
         return code.co_varnames[: code.co_argcount]
 
     def types(self, rows: int, width: int, dtype: str = "bfloat16", param_dtype: str = "float32") -> Types:
-        samples, head = math.gcd(_SAMPLES, rows), math.gcd(HEAD, width)
-        tokens = (samples, rows // samples)
+        return self.types_at((rows, width), dtype, param_dtype)
+
+    def types_at(self, shape: Shape, dtype: str = "bfloat16", param_dtype: str = "float32") -> Types:
+        *tokens, width = with_samples(shape)
+        head = math.gcd(HEAD, width)
         known: dict[str, tuple[Shape, Any]] = {
             **dict.fromkeys(("x", "z", "r"), ((*tokens, width), dtype)),
             **dict.fromkeys(("scale", "bias", "scale2"), ((width,), param_dtype)),
-            **dict.fromkeys(("gate", "shift", "stretch"), ((samples, 1, width), dtype)),
-            **dict.fromkeys(("cos", "sin"), ((tokens[1], 1, head // 2), F32)),
-            **dict.fromkeys(("part_cos", "part_sin"), ((tokens[1], 1, head // 4), F32)),
+            **dict.fromkeys(("gate", "shift", "stretch"), ((tokens[0], *[1] * len(tokens[1:]), width), dtype)),
+            **dict.fromkeys(("cos", "sin"), ((*tokens[1:], 1, head // 2), F32)),
+            **dict.fromkeys(("part_cos", "part_sin"), ((*tokens[1:], 1, head // 4), F32)),
             **dict.fromkeys(("q_scale", "k_scale"), ((head,), param_dtype)),
             "q": ((*tokens, width // head, head), dtype),
             "qkv": ((*tokens, 3 * width), dtype),
@@ -57,38 +65,21 @@ class Neighbourhood:
 
     def inputs(self, types: Types, seed: int = 0) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(seed)
+        return {
+            name: np.asarray(drawn(name, rng.standard_normal(struct.shape, np.float32))).astype(struct.dtype)
+            for name, struct in types.items()
+        }
 
-        def draw(name: str, struct: jax.ShapeDtypeStruct) -> np.ndarray:
-            normal = np.asarray(rng.standard_normal(struct.shape, np.float32))
-            values = (
-                normal > -1.3 if name == "keep" else 1 + normal / 4 if "scale" in name or name == "factor" else normal
-            )
-            return np.asarray(values).astype(struct.dtype)
-
-        return {name: draw(name, struct) for name, struct in types.items()}
+    def oracle(self, values: Mapping[str, Any]) -> unfused.Oracle:
+        """For the arguments and the cotangents, by name."""
+        forward, dtype = as_forward(self.function), unfused.wide_dtype(values)
+        step = shapes.training_step(lambda operands: unfused.widened(forward(operands), dtype), all_gradients=True)
+        return unfused.Oracle(step, values)
 
     def errors(self, found: Any, inputs: Mapping[str, Any], cotangents: Any) -> dict[str, Error]:
-        """Of what a `training_step` found, against the unfused function in float64 on the same rounded inputs."""
-
-        def wide(tree: Any) -> Any:
-            return jax.tree.map(
-                lambda a: np.asarray(a, np.float64) if jnp.issubdtype(a.dtype, jnp.floating) else a, tree
-            )
-
-        def widened(**arguments: Any) -> Any:
-            return jax.tree.map(lambda y: y.astype(np.float64), self.function(**arguments))
-
-        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-            results, gradients = jax.jit(training_step(widened, all_gradients=True))(wide(inputs), wide(cotangents))
-        pairs = {
-            f"y{i or ''}": pair for i, pair in enumerate(zip(*map(jax.tree.leaves, (found[0], results)), strict=True))
-        }
-        pairs |= {f"d{name}": (gradient, gradients[name]) for name, gradient in found[1].items()}
-        coarsest = max(float(jnp.finfo(got.dtype).eps) for got, _ in pairs.values() if got.dtype.itemsize > 1)
-        return {
-            name: Error(_distance(got, want), _ROUNDINGS * max(coarsest, 1e-5) if got.dtype.itemsize > 1 else 0.05)
-            for name, (got, want) in pairs.items()
-        }
+        """Of what a `training_step` found, against the unfused function in a wider dtype on the same rounded inputs."""
+        gradients = {f"d{name}": gradient for name, gradient in found[1].items()}
+        return self.oracle({**inputs, **_named(cotangents, "dy")}).errors(_named(found[0]) | gradients)
 
     def calls(self, types: Types, gpu: Gpu) -> list[Call]:
         """The distinct forwards and backwards of a fused training step."""
@@ -99,40 +90,47 @@ class Neighbourhood:
 
     def least_bytes(self, types: Types) -> dict[str, int]:
         first = types[self.arguments[0]]
-        tensor = first.size * first.dtype.itemsize // (3 if "qkv" in types else 1)
+        elements = first.size // (3 if "qkv" in types else 1)
+        tensor = elements * first.dtype.itemsize
         small = {
             name: t.size * t.dtype.itemsize
             for name, t in types.items()
             if name not in ("x", "z", "r", "q", "qkv", "keep")
         }
-        forward = round(self.forward_tensors * tensor) + sum(small.values())
+        either_way = sum(small.values()) + self.byte_tensors * elements
+        forward = round(self.forward_tensors * tensor) + either_way
         gradients = sum(size for name, size in small.items() if name not in CONSTANTS)
-        backward = round(self.backward_tensors * tensor) + sum(small.values()) + gradients
+        backward = round(self.backward_tensors * tensor) + either_way + gradients
         return {"forward": forward, "backward": backward, "training": forward + backward}
 
 
-CONSTANTS = ("cos", "sin", "part_cos", "part_sin", "keep", "factor")  # Training takes no gradient for these.
+def with_samples(shape: Shape) -> Shape:
+    if len(shape) > 2:
+        return shape
+    samples = math.gcd(_SAMPLES, shape[0])
+    return samples, shape[0] // samples, shape[1]
 
 
-def _distance(got: Any, want: Any) -> float:
-    return float(np.linalg.norm(np.asarray(got, np.float64) - np.asarray(want)) / np.linalg.norm(np.asarray(want)))
+def drawn(name: str, normal: Any) -> Any:
+    """An argument's values, from standard normal ones."""
+    return normal > -1.3 if name == "keep" else 1 + normal / 4 if "scale" in name or name == "factor" else normal
+
+
+def _named(results: Any, stem: str = "y") -> Arrays:
+    return {f"{stem}{index or ''}": result for index, result in enumerate(jax.tree.leaves(results))}
+
+
+def as_forward(function: Callable[..., Any]) -> Forward:
+    return lambda operands: _named(function(**operands))
 
 
 def training_step(function: Callable[..., Any], all_gradients: bool = False) -> Callable[[Arrays, Any], Any]:
-    """From the arguments and the results' cotangents. The barrier stands for the rest of a model."""
+    """`shapes.training_step`, from the arguments and a tree of cotangents to the results and the gradients."""
 
     def step(arguments: Arrays, cotangents: Any) -> Any:
-        constants = {name: value for name, value in arguments.items() if name in CONSTANTS}
-        moving = {name: value for name, value in arguments.items() if name not in CONSTANTS}
-        results, pull = jax.vjp(lambda moving: function(**moving, **constants), moving)
-        results, cotangents = jax.lax.optimization_barrier((results, cotangents))
-        gradients = pull(cotangents)[0]
-        if all_gradients:
-            return results, gradients
-        # XLA would copy an array that is returned twice, or that is an argument.
-        distinct = {id(gradient): name for name, gradient in reversed(gradients.items())}
-        given = set(map(id, jax.tree.leaves(cotangents)))
-        return results, {name: gradients[name] for identity, name in distinct.items() if identity not in given}
+        found = shapes.training_step(as_forward(function), all_gradients)(arguments | _named(cotangents, "dy"))
+        results = [found.pop(name) for name in _named(cotangents)]
+        return jax.tree.unflatten(jax.tree.structure(cotangents), results), {name[1:]: g for name, g in found.items()}
 
     return step
 
@@ -232,22 +230,23 @@ def fp8_result(x: jax.Array, scale: jax.Array, factor: jax.Array) -> Any:
 
 
 NEIGHBOURHOODS = {
-    function.__name__: Neighbourhood(function, forward, backward)
-    for function, forward, backward in (
-        (casts, 2, 3),
-        (silu_after, 2, 3),
-        (gelu_after, 2, 3),
-        (gate_before, 3, 5),
-        (gate_after, 3, 5),
-        (dropout_add, 4.5, 5.5),
-        (layerscale_add, 4, 6),
-        (add_after, 3, 3),
-        (two_norms, 4, 6),
-        (adaln, 4, 6),
-        (rope_halves, 2, 3),
-        (rope_pairs, 2, 3),
-        (rope_part, 2, 3),
-        (qkv_slices, 4, 7),
-        (fp8_result, 1.5, 2.5),
+    place.function.__name__: place
+    for place in (
+        Neighbourhood(casts, 2, 3),
+        Neighbourhood(silu_after, 2, 3),
+        Neighbourhood(gelu_after, 2, 3),
+        Neighbourhood(gate_before, 3, 5),
+        Neighbourhood(gate_after, 3, 5),
+        Neighbourhood(dropout_add, 4, 5, byte_tensors=1),
+        Neighbourhood(layerscale_add, 4, 6),
+        Neighbourhood(add_after, 3, 3),
+        Neighbourhood(two_norms, 4, 6),
+        Neighbourhood(adaln, 4, 6),
+        Neighbourhood(rope_halves, 2, 3, width_multiple=2),
+        Neighbourhood(rope_pairs, 2, 3, width_multiple=2),
+        Neighbourhood(rope_part, 2, 3, width_multiple=4),
+        Neighbourhood(qkv_slices, 4, 7, width_multiple=2),
+        Neighbourhood(fp8_result, 1, 2, byte_tensors=1),
     )
 }
+HEADLINE = ("gate_before", "adaln", "rope_halves")

@@ -2,13 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from fusednorm.bench.accuracy import Case
+from fusednorm.bench import accuracy
+from fusednorm.bench.accuracy import Case, periodic
 from fusednorm.bench.output.results import OURS, Row, title
-from fusednorm.bench.workloads import shapes
+from fusednorm.bench.workloads import block_models, neighbourhoods, shapes
+from fusednorm.bench.workloads.block_models import BlockConfig
+from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.models import Config
-from fusednorm.bench.workloads.shapes import WORKLOADS
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
+from fusednorm.bench.workloads.shapes import WORKLOADS, Forward, Structs
+from fusednorm.bench.workloads.sites import IMPLEMENTATIONS as FUSE_IMPLEMENTATIONS
+from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels.ops.device import INTERPRETED, Gpu
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.rules import backends
@@ -22,12 +29,14 @@ NORMS = (
     "adaln_per_sample",
     "adaln_per_token",
 )
+ALL_NEIGHBOURHOODS, ALL_BLOCKS = "all_neighbourhoods", "all_blocks"
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 # (promote_stats, use_fast_variance)
 MODES = {"default": (True, True), "native": (False, True), "two-pass": (True, False), "native-two-pass": (False, False)}
 ALL_MODES = tuple(MODES)
 _SAMPLES = 4  # Of per-sample modulation, where they divide the rows.
 _TYPICAL_SHAPE = (24576, 4096)  # For an operation that no built-in workload has.
+_RAGGED_ROWS = 4 * 67
 
 
 class Workload(NamedTuple):
@@ -49,6 +58,60 @@ class Workload(NamedTuple):
             "residual_dtype": case.residual,
             "result_dtype": case.result_dtype,
         }
+
+    @property
+    def kind_prefix(self) -> str:
+        return ""
+
+    @property
+    def misfit(self) -> None:
+        """A norm takes any shape."""
+
+    @property
+    def mode(self) -> str:
+        return mode(self.case)
+
+    @property
+    def uses_f64(self) -> bool:
+        return self.case.uses_f64
+
+    def structs(self) -> Structs:
+        return shapes.structs(self.case)
+
+    def least_bytes(self) -> dict[str, int]:
+        return shapes.least_bytes(self.case)
+
+    def timing_bytes(self) -> int:
+        """The inputs and outputs, the copy's own, and as much again for temporaries."""
+        return 3 * self.least_bytes()["training"]
+
+    def forward(self, **backend: Any) -> Forward:
+        return accuracy.forward(self.case, **backend)
+
+    def step(self, **backend: Any) -> Forward:
+        return accuracy.step(self.case, **backend)
+
+    def inputs(self) -> periodic.Inputs:
+        return periodic.Inputs(self.case)
+
+    def calls(self, gpu: Gpu) -> list[tuple[str, Call]]:
+        return list(backend_calls(self.case, gpu).items())
+
+    def obstacle(self, implementation: str, gpu: Gpu) -> str | None:
+        return obstacle(implementation, self.case, gpu)
+
+    def hard_cases(self) -> Iterator["Workload"]:
+        """Ragged rows that are far from zero, the most wanted first."""
+        case, own = self.case, rows(self.case)
+        # Over an axis that is not the last, a plan's key holds the row count's size and alignment.
+        as_aligned = (2**power + math.gcd(own, 8) for power in range(own.bit_length()))
+        for count in (min(_RAGGED_ROWS, own + 4), *as_aligned, own):
+            ragged = case_of(operation(case), count, case.width)
+            hard = dataclasses.replace(case, shape=ragged.shape, param_shape=ragged.param_shape, x=lambda x: 10 + x)
+            yield Workload(self.name, hard)
+
+
+Subject = Workload | Site  # What can be counted, timed and tuned alone.
 
 
 def rows(case: Case) -> int:
@@ -103,13 +166,7 @@ def backend_calls(case: Case, gpu: Gpu) -> dict[str, Call]:
 
 def obstacle(backend: str, case: Case, gpu: Gpu) -> str | None:
     """Why a kernel back end can't train on the case, if it says so beforehand."""
-    if backend not in backends.BACKENDS:
-        return None
-    module = backends.load(backend)
-    for call in backend_calls(case, gpu).values():
-        if reason := backends.common_refusal(call) or module.missing(call) or module.refusal(call):
-            return reason
-    return None
+    return shapes.refusal(backend, backend_calls(case, gpu).values()) if backend in backends.BACKENDS else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +181,7 @@ class Selection:
     implementations: tuple[str, ...] = ()
     residual_dtype: str | None = None  # Of the residual and of the sum.
     result_dtype: str | None = None
+    headline: bool = False  # "All" of the neighbourhoods, or of the blocks, means a few.
 
     def workloads(self, built_in: dict[str, Case] = WORKLOADS) -> list[Workload]:
         norms = [name for name in self.operations if name in NORMS]
@@ -165,6 +223,33 @@ class Selection:
             for dtype in self.dtypes or ["bfloat16"]
             for norm in ("layer_norm", "rms_norm")
         ]
+
+    def sites(self, small: bool = False) -> list[Site]:
+        found = []
+        for name in self._for_fuse(ALL_NEIGHBOURHOODS, tuple(NEIGHBOURHOODS), neighbourhoods.HEADLINE):
+            place = NEIGHBOURHOODS[name]
+            found += [
+                Site(name, shape, dtype, self.param_dtype or ("float64" if dtype == "float64" else "float32"))
+                for shape in self.shapes or ([place.small_shape] if small else place.shapes)
+                for dtype in self.dtypes or ["bfloat16"]
+            ]
+        return found
+
+    def blocks(self, small: bool = False) -> list[BlockConfig]:
+        return [
+            BlockConfig(name, *shape, dtype)
+            for name in self._for_fuse(ALL_BLOCKS, tuple(BLOCKS), block_models.HEADLINE)
+            for shape in self.shapes or [block_models.SMALL_SHAPE if small else block_models.TYPICAL_SHAPE]
+            for dtype in self.dtypes or ["bfloat16"]
+        ]
+
+    def _for_fuse(self, group: str, every: tuple[str, ...], headline: tuple[str, ...]) -> list[str]:
+        """They run by default, unless a flag asks for a shape, or for something that only the plain norms have."""
+        can_fuse = not self.implementations or not set(self.implementations).isdisjoint(FUSE_IMPLEMENTATIONS)
+        is_plain = self.shapes or self.result_dtype or "default" not in (self.modes or ["default"]) or not can_fuse
+        has_group = group in self.operations or not (self.operations or is_plain)
+        grouped = (headline if self.headline else every) if has_group else ()
+        return [name for name in every if name in self.operations or name in grouped]
 
     @property
     def in_models(self) -> list[str]:

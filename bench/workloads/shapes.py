@@ -1,10 +1,11 @@
 """The benchmark workloads. Widths are the models' own, and rows come from their defaults or a typical batch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
 
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
@@ -13,9 +14,11 @@ from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Operand
 from fusednorm.kernels.ops.regions import plain_operand
 from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.rules import backends
 
 Structs = dict[str, jax.ShapeDtypeStruct]
-Forward = Callable[[dict[str, Any]], dict[str, jax.Array]]  # From `operands(case)` to y, and the total if any.
+Forward = Callable[[dict[str, Any]], dict[str, jax.Array]]  # From `operands(case)` to y, and any other result.
+CONSTANTS = ("cos", "sin", "part_cos", "part_sin", "keep", "factor")  # Training takes no gradient for these.
 
 
 def _rms(*shape: int, **options: Any) -> Case:
@@ -57,22 +60,42 @@ def structs(case: Case) -> Structs:
     return {name: jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for name, (shape, dtype) in case.types.items()}
 
 
+def is_cotangent(name: str) -> bool:
+    """A neighbourhood's results are y, y1 and so on."""
+    return name.rstrip("0123456789") in COTANGENTS
+
+
 def operands(values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in values.items() if name not in COTANGENTS}
+    return {name: value for name, value in values.items() if not is_cotangent(name)}
 
 
-def distinct(gradients: dict[str, Any]) -> dict[str, Any]:
-    """Named dx and so on. In x's dtype the residual's is dx, and returning an array twice would cost a copy."""
-    return {f"d{name}": g for name, g in gradients.items() if name != "residual" or g.dtype != gradients["x"].dtype}
+def vjp(forward: Forward, values: dict[str, Any]) -> tuple[dict[str, jax.Array], Any]:
+    """For every operand but the constants."""
+    constants = {name: value for name, value in values.items() if name in CONSTANTS}
+    moving = {name: value for name, value in operands(values).items() if name not in CONSTANTS}
+    return jax.vjp(lambda moving: forward(moving | constants), moving)
 
 
-def training_step(forward: Forward) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
+def distinct(gradients: dict[str, Any], cotangents: dict[str, Any]) -> dict[str, Any]:
+    """Named dx and so on, without a residual's that is dx or a cotangent: returning an array twice costs a copy."""
+
+    def is_repeat(name: str, gradient: Any) -> bool:
+        if name == "residual":
+            return gradient.dtype == gradients["x"].dtype
+        return name == "r" and any(gradient is other for other in (gradients["x"], *cotangents.values()))
+
+    return {f"d{name}": gradient for name, gradient in gradients.items() if not is_repeat(name, gradient)}
+
+
+def training_step(forward: Forward, all_gradients: bool = False) -> Forward:
     """Forward and backward, on `structs(case)`. The barrier stands for the rest of a model between the two."""
 
     def step(values: dict[str, Any]) -> dict[str, jax.Array]:
-        outputs, pull = jax.vjp(forward, operands(values))
+        outputs, pull = vjp(forward, values)
         outputs, cotangents = jax.lax.optimization_barrier((outputs, {name: values[f"d{name}"] for name in outputs}))
-        return outputs | distinct(pull(cotangents)[0])
+        (gradients,) = pull(cotangents)
+        every = {f"d{name}": gradient for name, gradient in gradients.items()}
+        return outputs | (every if all_gradients else distinct(gradients, cotangents))
 
     return step
 
@@ -105,5 +128,16 @@ def calls(case: Case, gpu: Gpu) -> dict[str, Call]:
 
 
 def calls_in(jaxpr: Any, gpu: Gpu) -> list[Call]:
-    fused = [equation for equation in jaxpr.eqns if equation.primitive.name.startswith("fusednorm_")]
-    return [equation.params["op"].call([var.aval for var in equation.invars], gpu) for equation in fused]
+    found = []
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.startswith("fusednorm_"):
+            found.append(equation.params["op"].call([var.aval for var in equation.invars], gpu))
+        found += [call for inner in jaxprs_in_params(equation.params) for call in calls_in(inner, gpu)]
+    return found
+
+
+def refusal(backend: str, calls: Iterable[Call]) -> str | None:
+    """Why a kernel back end can't run them all, if it says so beforehand."""
+    module = backends.load(backend)
+    reasons = (backends.common_refusal(call) or module.missing(call) or module.refusal(call) for call in calls)
+    return next(filter(None, reasons), None)

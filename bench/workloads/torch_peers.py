@@ -67,7 +67,7 @@ def enter(forward: Forward, inputs: Sequence[Arrays]) -> Entry:
     on_gpu = next(iter(inputs[0]["x"].devices())).platform == "gpu"
     if on_gpu and not torch.cuda.is_available():
         raise UnavailableError("this PyTorch can't use the GPU")
-    moving = [name[1:] for name in shapes.distinct(shapes.operands(inputs[0]))]
+    moving = [name[1:] for name in shapes.distinct(shapes.operands(inputs[0]), {})]
     # Its own copies, so that a peer that writes in place can't spoil the others' inputs.
     sets = [
         {name: torch.from_dlpack(a).clone().requires_grad_(name in moving) for name, a in v.items()} for v in inputs

@@ -14,6 +14,7 @@ from fusednorm.kernels.rules.backends import BACKENDS
 FOLDER = pathlib.Path(__file__).parent
 PAGE = FOLDER.parent / "benchmarks.md"
 COST, CPU = FOLDER / "cost-h100.json", FOLDER / "time-cpu.json"
+_OVER_FLAX = "{bytes_over_flax:.3f}x, {temporary_bytes_over_flax:.3f}x"
 
 
 def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -55,7 +56,7 @@ def _kernels(cost: dict[str, Any]) -> str:
 
     def span(rows: list[Row], field: str, unit: float) -> str:
         values = [row[field] / unit for row in rows if row["rows"] * row["width"] * 2 >= 64e6]
-        return " to ".join(dict.fromkeys(f"{pick(values):.0f}" for pick in (min, max)))
+        return " to ".join(dict.fromkeys(f"{pick(values):.0f}" for pick in (min, max) if values))
 
     kernels = {
         f"{n.title()} {p}": _rows(cost, "kernel", implementation=n, phase=p)
@@ -69,15 +70,40 @@ def _kernels(cost: dict[str, Any]) -> str:
 
 def _blocks(cost: dict[str, Any]) -> str:
     columns = [(variant, phase) for variant in ("swapped", "fused add") for phase in ("forward", "training")]
-    form = "{bytes_over_flax:.3f}x, {temporary_bytes_over_flax:.3f}x"
     lines = [
         [
             f"{api} {norm}",
-            *(_cell(form, _rows(cost, "block_cost", api=api, norm=norm, variant=v, phase=p)) for v, p in columns),
+            *(_cell(_OVER_FLAX, _rows(cost, "block_cost", api=api, norm=norm, variant=v, phase=p)) for v, p in columns),
         ]
         for api, norm in dict.fromkeys((row["api"], row["norm"]) for row in _rows(cost, "block_cost"))
     ]
     return _table(["Block", *(f"{variant.capitalize()}, {phase}" for variant, phase in columns)], lines)
+
+
+def _neighbourhoods(cost: dict[str, Any]) -> str:
+    columns = [(phase, name) for phase in ("forward", "training") for name in ("flax", "default")]
+    lines = []
+    for first in _rows(cost, "fuse_cost", phase="forward", implementation="flax"):
+        same = {field: first[field] for field in ("operation", "shape", "dtype")}
+        found = (_rows(cost, "fuse_cost", phase=phase, implementation=name, **same) for phase, name in columns)
+        cells = [_cell("{bytes_over_least:.2f}x in {launches}", rows) for rows in found]
+        kernels = _rows(cost, "fuse_kernel", **same)
+        most = (str(max((row[field] for row in kernels), default="-")) for field in ("registers", "spilled_bytes"))
+        lines.append([f"`{first['operation']}`", "x".join(map(str, first["shape"])), *cells, *most])
+    headings = (f"{'Unfused' if name == 'flax' else '`fuse`'} {phase}" for phase, name in columns)
+    return _table(["Neighbourhood", "Shape", *headings, "Most registers", "Spilled bytes"], lines)
+
+
+def _fused_blocks(cost: dict[str, Any]) -> str:
+    columns = [(variant, phase) for variant in ("fuse_norms", "fuse") for phase in ("forward", "training")]
+    lines = [
+        [
+            f"`{block}`",
+            *(_cell(_OVER_FLAX, _rows(cost, "fuse_block_cost", block=block, variant=v, phase=p)) for v, p in columns),
+        ]
+        for block in dict.fromkeys(row["block"] for row in _rows(cost, "fuse_block_cost"))
+    ]
+    return _table(["Block", *(f"`{variant}`, {phase}" for variant, phase in columns)], lines)
 
 
 def _stack(cost: dict[str, Any]) -> str:
@@ -87,6 +113,10 @@ def _stack(cost: dict[str, Any]) -> str:
         f"{ours['kernels_built']} kernels. With warm kernel caches it traces and compiles in "
         f"{ours['seconds']:.1f} s, {ours['seconds_over_flax']:.2f} times Flax's {flax['seconds']:.1f} s "
         f"(measured on {cost['machine']['device']})."
+    ) + "".join(
+        f" Under `fuse` it has {row['fused_launches']} from {row['kernels_built']} kernels, and takes "
+        f"{row['seconds']:.1f} s, {row['seconds_over_flax']:.2f} times Flax's."
+        for row in _rows(cost, "fuse_compile")
     )
 
 
@@ -102,13 +132,15 @@ def _fallback(cpu: dict[str, Any]) -> str:
     return _table(["Workload", "Forward", "Backward", "Training", "Spread", "Over a tenth of the rows"], lines)
 
 
-def updated(page: str) -> str:
-    cost, cpu = results.load(COST), results.load(CPU)
+def updated(page: str, cost_file: pathlib.Path = COST) -> str:
+    cost, cpu = results.load(cost_file), results.load(CPU)
     parts = {
         "cost source": _source(cost, "Counted from code compiled for an"),
         "programs": _programs(cost),
         "kernels": _kernels(cost),
         "blocks": _blocks(cost),
+        "neighbourhoods": _neighbourhoods(cost),
+        "fused blocks": _fused_blocks(cost),
         "stack": _stack(cost),
         "cpu source": _source(cpu, "Measured on a CPU,"),
         "fallback": _fallback(cpu),

@@ -30,6 +30,9 @@ ROOT = pathlib.Path(__file__).parents[2]
         ("check --operation adaln_per_token --dtype f64", "Add --shape"),
         ("tune --residual-dtype f32 --operation rms_norm", "Add add_layer_norm or add_rms_norm"),
         ("tune --result-dtype int8", "bfloat16"),
+        ("tune --operation llama", "all_neighbourhoods"),
+        ("time --operation adaln --mode native", "only the plain norms take --mode native"),
+        ("cost --operation all_blocks --result-dtype f32", "only the plain norms take --result-dtype float32"),
         ("cost --gpu V100", "H100"),
         ("--budget 5 cost", "no --budget"),
         ("plot", "--json"),
@@ -48,7 +51,7 @@ def test_no_arguments_checks_and_then_times(bench, scripted, tmp_path):
     run = bench("--budget 1e-9")
     assert run.status == 1 and "Nothing was measured" in run.out and run.document["complete"]
     kinds = list(dict.fromkeys(row["kind"] for row in run.document["rows"]))
-    assert kinds == ["check", "time", "block_time", "wall_time"]
+    assert kinds == ["check", "fuse_check", "time", "fuse_time", "block_time", "fuse_block_time", "wall_time"]
     assert {row["implementation"] for row in run.rows("check", status="ok")} == {*backends.BACKENDS, "default"}
     assert run.document["command"] == "fusednorm-bench --budget 1e-9"
     assert results.load(tmp_path / "results.json") == run.document

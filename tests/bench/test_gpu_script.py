@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from fusednorm.bench import flags
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 
 SCRIPT = pathlib.Path(__file__).parents[2] / ".ci" / "gpu"
 PASSED = "[gw0] [100%] PASSED tests/test_accuracy.py::test_cases[triton-gpu]"
@@ -51,20 +52,21 @@ def script(tmp_path):
 def test_the_default_tests_checks_and_times_in_under_ten_minutes(script, tmp_path):
     done = script()
     assert done.returncode == 0
-    check, norms, models = done.commands
+    check, norms, fused, models = done.commands
     assert (check.command, norms.command, norms.short, models.operation) == ("check", "time", True, ["block", "decode"])
-    assert [command.json.name for command in done.commands] == ["check.json", "time.json", "models.json"]
+    assert fused.command == "time" and flags.selected(fused).sites() and flags.selected(fused).blocks()
+    assert [command.json.stem for command in done.commands] == ["check", "time", "fuse", "models"]
     # No time has passed, so the limits are the deadlines.
     assert max(done.limits) + 10 < 600
-    assert all(later - earlier >= 90 for earlier, later in itertools.pairwise(done.limits[-5:]))
-    assert all(command.budget < limit for command, limit in zip(done.commands, done.limits[-3:], strict=True))
+    assert all(later - earlier >= 90 for earlier, later in itertools.pairwise(done.limits[-6:]))
+    assert all(command.budget < limit for command, limit in zip(done.commands, done.limits[-4:], strict=True))
     assert PASSED in (tmp_path / "out" / "log.txt").read_text()
 
 
 def test_a_stuck_step_fails_the_run_and_leaves_the_rest_their_time(script):
     done = script(PYTEST="sleep 60 & wait", TEST_LIMIT="1.1")  # The worker ignores Ctrl-C, and holds the log open.
     assert done.returncode == 1 and b"Stopped at second" in done.stdout
-    assert len(done.commands) == 3 and 540 < done.limits[-1] < 570
+    assert len(done.commands) == 4 and 540 < done.limits[-1] < 570
 
 
 @pytest.mark.parametrize("package", ["triton", "jax_triton"])
@@ -86,7 +88,7 @@ def test_it_fails_if_no_test_ran_a_triton_kernel(output, script):
 )
 def test_a_failed_step_fails_the_run_but_not_the_later_steps(failure, script):
     done = script(**failure)
-    assert (done.returncode, len(done.commands)) == (1, 3)
+    assert (done.returncode, len(done.commands)) == (1, 4)
 
 
 @pytest.mark.parametrize("step", ["check", "time", "tune"])
@@ -95,6 +97,19 @@ def test_a_named_step_has_the_whole_ten_minutes(step, script):
     (command,) = done.commands
     assert (done.returncode, command.command, command.json.name) == (0, step, f"{step}.json")
     assert 480 < command.budget < done.limits[-1] < 590
+
+
+def test_the_fuse_step_checks_times_and_tunes_even_after_a_failure(script):
+    done = script("fuse", BENCH="[[ $* != *fuse-check.json* ]]")
+    assert (done.returncode, [command.command for command in done.commands]) == (1, ["check", "time", "tune"])
+    for command, limit in zip(done.commands, done.limits[-3:], strict=True):
+        chosen = flags.selected(command)
+        assert len(chosen.sites()) >= len(NEIGHBOURHOODS) and not chosen.workloads()
+        assert 60 < command.budget < limit < 590
+
+
+def test_it_collects_the_tests_of_fuse(script):
+    assert b" tests/kernels/fusion -k triton-gpu " in script("test", PYTEST='echo "$@"').stdout
 
 
 def test_an_unknown_step_is_refused_before_any_work(script):

@@ -166,7 +166,7 @@ def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch)
     values = {
         name: jnp.zeros(s.shape, s.dtype) if s.size == case.width else s for name, s in shapes.structs(case).items()
     }
-    time_norms._enter(time_norms.Contestant("flax", case), [values], machine.cpu(), None)
+    time_norms._enter(time_norms.Contestant("flax", Workload(name, case)), [values], machine.cpu(), None)
     layer = (nn.LayerNorm if case.center else nn.RMSNorm)(dtype=jnp.bfloat16)
     count(layer.apply, jax.eval_shape(layer.init, jax.random.key(0), values["x"]), values["x"])
     forward, _, backward, training, own_forward = moved

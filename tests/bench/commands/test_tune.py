@@ -69,7 +69,7 @@ def test_a_strided_winner_meets_the_hard_input(bench, gpu, scripted):
 )
 def test_the_hard_input_is_small_and_has_the_key_of_the_search(operation, rows, hard_rows):
     for search in tune._searches(Selection(((rows, 128),), (operation,)), device.H100):
-        hard = tune._hard_case(search)
+        hard = tune._hard_case(search).case
         assert tuning.key(selection.backend_calls(hard, device.H100)[search.call.kind]) == tuning.key(search.call)
         assert selection.rows(hard) == hard_rows
 

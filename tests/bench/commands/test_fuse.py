@@ -1,0 +1,258 @@
+"""Each command on the neighbourhoods and the blocks."""
+
+import dataclasses
+import pathlib
+import runpy
+
+import jax
+import pytest
+
+from fusednorm import fuse
+from fusednorm.bench import flags
+from fusednorm.bench.accuracy import unfused
+from fusednorm.bench.commands import check_fuse, cost, tune
+from fusednorm.bench.workloads import block_models, models, neighbourhoods, shapes
+from fusednorm.bench.workloads.blocks import BLOCKS
+from fusednorm.bench.workloads.contestants import PHASES
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
+from fusednorm.bench.workloads.selection import Selection
+from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.rules import backends
+
+SLOW = pytest.mark.slow
+SMALL = "--shape 20x128 --operation add_after"
+DOCS = pathlib.Path(__file__).parents[3] / "docs"
+
+
+def chosen(command):
+    return flags.selected(flags.parse(command.split()))
+
+
+def zero_last_row(prefix, when=lambda call, plan: True):
+    def spoil(call, plan, results):
+        for name, result in results.items():
+            if name.startswith(prefix) and result.size >= 128 * 8 and when(call, plan):
+                result.reshape(-1, result.shape[-1])[-1] = 0
+
+    return spoil
+
+
+@pytest.fixture
+def images(monkeypatch):
+    """A neighbourhood with shapes of its own, and two launches each way."""
+
+    def two_passes(x, scale):
+        y = jax.lax.optimization_barrier(neighbourhoods.silu_after(x, scale))
+        return neighbourhoods.gelu_after(y, scale, scale)
+
+    place = Neighbourhood(two_passes, 4, 6, shapes=((2, 3, 4, 64), (1, 2, 2, 32)), small_shape=(2, 1, 3, 32))
+    monkeypatch.setitem(NEIGHBOURHOODS, "two_passes", place)
+    return place
+
+
+@pytest.mark.parametrize(
+    ("command", "sites", "blocks"),
+    [
+        ("cost", sum(len(place.shapes) for place in NEIGHBOURHOODS.values()), len(BLOCKS)),
+        ("", 3, 1),
+        ("time --short --operation all_neighbourhoods all_blocks casts", 4, 1),
+        ("time --operation adaln dit --shape 8x128 9x256 --dtype f16 f32", 4, 4),
+        ("time --shape 8x128", 0, 0),
+        ("time --operation block", 0, 0),
+        ("time --mode native", 0, 0),
+        ("check --implementation pallas", 0, 0),
+        ("check --result-dtype f32", 0, 0),
+    ],
+)
+def test_what_the_flags_choose(command, sites, blocks):
+    assert (len(chosen(command).sites()), len(chosen(command).blocks())) == (sites, blocks)
+
+
+def test_the_manual_lists_every_operation():
+    manual = (DOCS / "measuring.md").read_text()
+    assert [name for name in (*NEIGHBOURHOODS, *BLOCKS) if f"`{name}`" not in manual] == []
+
+
+@pytest.mark.parametrize(("name", "arrays"), [("dropout_add", (17, 21)), ("fp8_result", (5, 9))])
+def test_a_mask_or_an_fp8_result_has_one_byte_whatever_the_dtype(name, arrays):
+    least = Site(name, (4096, 1024), "float32").least_bytes()
+    assert (least["forward"] // 2**22, least["backward"] // 2**22) == arrays
+
+
+def test_check_runs_the_kernels_and_says_what_it_cannot_run(bench):
+    run = bench("check --shape 20x130 --operation add_after rope_part llama")
+    assert run.status == 0 and not run.rows("check")
+    ran, *skipped = run.rows("fuse_check", implementation="triton")
+    assert (ran["status"], ran["path"]) == ("ok", "triton interpreted")
+    assert ran["errors"].keys() >= {"y", "dx", "dr", "dscale", "dx's worst row"}
+    assert [row["note"].split("multiple of ")[1][:12] for row in skipped] == ["4, not 130; ", "128, not 130"]
+
+
+@pytest.mark.parametrize(("name", "note"), [("pallas", "only on Triton"), ("default", "left it to XLA")])
+def test_check_never_passes_without_a_kernel(name, note, bench):
+    run = bench(f"check {SMALL} --implementation {name}")
+    assert run.status == 1 and note in run.rows("fuse_check", status="skipped")[0]["note"]
+
+
+def test_check_finds_a_wrong_row_in_inputs_made_on_the_device(bench, scripted, monkeypatch):
+    monkeypatch.setattr(unfused, "SMALL", 1000)
+    scripted["triton"].spoil = zero_last_row("d")
+    run = bench(f"check {SMALL}")
+    (row,) = run.rows("fuse_check")
+    assert run.status == 1 and "dx's worst row is off" in row["note"] and "y is off" not in row["note"]
+
+
+def test_a_kernel_that_does_not_compile_fails_the_check(bench, scripted):
+    scripted["triton"].plans = [{"compiles": 0}]
+    assert "ptxas gave up" in bench(f"check {SMALL}").rows("fuse_check", status="failed")[0]["note"]
+
+
+def test_a_gpu_also_checks_a_neighbourhoods_own_shapes(gpu, images):
+    def shapes_on(machine):
+        return [site.shape for site in check_fuse.cases(Selection(operations=("two_passes",)), machine).values()]
+
+    assert shapes_on(gpu) == [images.small_shape]
+    assert shapes_on(dataclasses.replace(gpu, gpu=device.H100)) == [images.small_shape, *images.shapes]
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "command", ["all_neighbourhoods all_blocks", "adaln rope_pairs fp8_result dreamer --dtype f16 f32 f64"]
+)
+def test_everything_passes_its_check(command, bench):
+    run = bench(f"check --operation {command}")
+    assert {(row["status"], row["path"]) for row in run.rows("fuse_check")} == {("ok", "triton interpreted")}
+
+
+def test_time_sets_fuse_beside_the_function_and_never_times_a_wrong_result(bench, gpu, scripted):
+    scripted["triton"].spoil = zero_last_row("d")
+    run = bench(f"time {SMALL} --implementation triton")
+    assert run.status == 1 and "fuse, triton" in run.out
+    assert [row["status"] for row in run.rows("fuse_time", implementation="flax")] == ["ok"] * 3
+    forward, *wrong = run.rows("fuse_time", implementation="triton")
+    assert (forward["microseconds"], forward["speedup"], forward["path"]) == (5, 2, "triton interpreted")
+    assert forward["bytes"] == 3 * 20 * 128 * 2 + 128 * 4
+    assert [(row["status"], "microseconds" in row) for row in wrong] == [("failed", False)] * 2
+
+
+def test_a_neighbourhood_on_xla_is_not_a_norm_of_ours(bench, gpu, scripted, monkeypatch):
+    on_xla = dict(kind="fuse_time", operation="adaln", implementation="default", status="ok")
+    skipped = dict(kind="time", operation="rms_norm", implementation="triton", status="skipped")
+    monkeypatch.setattr("fusednorm.bench.commands.timing.run", lambda *_: [skipped, on_xla])
+    assert bench("time").status == 1
+
+
+@SLOW
+def test_time_covers_every_launch_of_a_neighbourhood_at_its_own_shapes(bench, gpu, scripted, images):
+    run = bench("time --operation two_passes --implementation triton")
+    assert run.status == 0 and "two_passes 2x3x4x64 bfloat16" in run.out
+    assert [
+        (row["shape"], row["phase"], row["microseconds"]) for row in run.rows("fuse_time", implementation="triton")
+    ] == [(list(shape), *pair) for shape in images.shapes for pair in zip(PHASES, (10, 10, 20), strict=True)]
+
+
+@SLOW
+def test_a_cpu_times_every_neighbourhood(bench):
+    run = bench("time --operation all_neighbourhoods")
+    assert [row for row in run.rows("fuse_time") if row["status"] != "ok"] == []
+    assert len(run.rows("fuse_time", implementation="default")) == 3 * len(NEIGHBOURHOODS)
+
+
+@SLOW
+def test_a_block_is_timed_three_ways_and_a_wrong_one_fails(bench, gpu, scripted):
+    scripted["triton"].spoil = zero_last_row("d", lambda call, plan: not call.region.plain)
+    command = "--operation ln_mlp --shape 8x128 --implementation triton"
+    run = bench(f"time {command}")
+    assert [(row["variant"], row.get("speedup")) for row in run.rows("fuse_block_time")] == [
+        *((variant, 1) for variant in ("flax", "fuse_norms", "fuse")),
+        ("flax", 1),
+        ("fuse_norms", 0.5),
+        ("fuse", None),
+    ]
+    assert run.status == 1 and "dx is off" in bench(f"check {command}").rows("fuse_check", status="failed")[0]["note"]
+
+
+def test_tune_keeps_the_fastest_plan_that_is_right_on_ragged_rows(bench, gpu, scripted, cupti):
+    scripted["triton"].plans = [{"microseconds": n} for n in (9, 1, 3)]
+    scripted["triton"].spoil = zero_last_row("", lambda call, plan: plan["microseconds"] == 1 and call.shape[1] != 5)
+    run = bench(f"tune {SMALL}")
+    assert run.status == 0
+    assert [row["status"] for row in run.rows("fuse_tune", implementation="triton")] == ["ok", "failed", "ok"] * 2
+
+    site = Site("add_after", (28, 128))
+    step = shapes.training_step(fuse(site.unfused(), interpret=True))
+    cupti.launched.clear()
+    jax.block_until_ready(jax.jit(step)(site.inputs().on_device()))
+    assert cupti.launched == [("triton", 0.003)] * 2
+
+
+@pytest.mark.parametrize(
+    ("flag", "note"), [("--implementation pallas", "only on Triton"), ("--budget 1e-9", "out of time"), ("", "of 4")]
+)
+def test_tune_says_why_it_searched_nothing(flag, note, bench, gpu):
+    run = bench(f"tune --operation rope_part --shape 8x{128 if flag else 130} {flag}")
+    assert run.status == 1 and note in run.rows("fuse_tune", status="skipped")[0]["note"]
+
+
+@SLOW
+def test_tune_searches_each_launch(bench, gpu, scripted, images):
+    scripted["triton"].plans = [{"microseconds": n} for n in (9, 3)]
+    assert bench("tune --operation two_passes").status == 0
+    assert list(tuning.stored(gpu.gpu).values()) == [tuning.Choice(None, {"triton": {"microseconds": 3}})] * 8
+
+
+@SLOW
+@pytest.mark.parametrize("shape", [(), ((16384, 16384),)], ids=str)
+def test_every_hard_input_is_small_and_ragged_and_has_the_key_of_its_search(shape):
+    searches = tune._searches(Selection(shape, ("all_neighbourhoods",)), device.H100)
+    assert {search.subject.name for search in searches} >= NEIGHBOURHOODS.keys() - {"qkv_slices"}
+    for search in searches:
+        hard = tune._hard_case(search)
+        assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}
+        assert hard.hard and hard.shape[1] in (67, 131), search
+
+
+@SLOW
+@pytest.mark.usefixtures("no_plan_is_ignored")
+@pytest.mark.parametrize("name", ["dropout_add", "adaln", "qkv_slices"])
+def test_triton_runs_a_regions_candidates(name, bench, gpu, monkeypatch):
+    every_plan = backends.candidate_plans
+    monkeypatch.setattr(backends, "candidate_plans", lambda *arguments: every_plan(*arguments)[:2])
+    monkeypatch.setattr(tune, "_WORTHWHILE", 2)  # So that the other plan wins, and meets the hard input.
+    rows = bench(f"tune --shape 12x256 --operation {name}").rows("fuse_tune")
+    assert len(rows) >= 4 and all(row["status"] == "ok" and row["best"] != row["built_in"] for row in rows)
+
+
+@SLOW
+@pytest.mark.gpu_compiler
+def test_cost_counts_a_neighbourhood_before_and_after(bench):
+    run = bench("cost --operation silu_after")
+    flax, ours = run.rows("fuse_cost", phase="training")
+    assert run.status == 0 and (flax["fused_launches"], ours["fused_launches"]) == (0, 2)
+    assert 1 <= ours["bytes_over_least"] <= 1.06 < flax["bytes_over_least"]
+    assert [(row["phase"], row["spilled_bytes"]) for row in run.rows("fuse_kernel")] == [
+        ("forward", 0),
+        ("backward", 0),
+    ]
+
+
+@SLOW
+@pytest.mark.gpu_compiler
+def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path):
+    monkeypatch.setattr(models, "STACK_LAYERS", 2)
+    monkeypatch.setattr(cost, "_COMPILE_REPEATS", 1)
+    run = bench("cost --operation two_passes ln_mlp stack")
+    assert run.status == 0 and len(run.rows("fuse_kernel", shape=[2, 3, 4, 64])) == 4
+    flax, swapped, fused = run.rows("fuse_block_cost", phase="training")
+    assert [row["fused_launches"] for row in (flax, swapped, fused)] == [0, *[2 * block_models.LAYERS] * 2]
+    assert fused["bytes_over_flax"] < 0.7 < swapped["bytes_over_flax"]
+    (stack,) = run.rows("fuse_compile")
+    assert stack["fused_launches"] == 4
+
+    page = "".join(f"<!-- {part} -->\n<!-- end -->" for part in ("neighbourhoods", "fused blocks", "stack"))
+    script = runpy.run_path(str(DOCS / "results" / "update_page.py"))
+    page = script["updated"](page, tmp_path / "results.json")
+    assert "| `two_passes` | 2x3x4x64 |" in page and f"| {fused['bytes_over_flax']:.3f}x, " in page
+    assert "| - |" not in page and f"takes {stack['seconds']:.1f} s" in page
