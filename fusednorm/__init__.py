@@ -7,6 +7,7 @@ from fusednorm.flax_layers.fusing import fuse_norms
 from fusednorm.flax_layers.linen import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm
 from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from fusednorm.kernels.api.fusing import fuse
+from fusednorm.kernels.api.reporting import report
 
 __all__ = [
     "FusedGroupNorm",
@@ -19,6 +20,7 @@ __all__ = [
     "fuse_norms",
     "group_norm",
     "layer_norm",
+    "report",
     "rms_norm",
 ]
 

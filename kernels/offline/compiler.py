@@ -1,7 +1,10 @@
 """Compiles whole JAX programs with XLA's GPU compiler, for a GPU that is not here."""
 
 import functools
+import importlib.metadata
 import importlib.resources
+import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +12,10 @@ from typing import Any
 import jax
 
 from fusednorm.kernels.ops.device import H100, Gpu
+
+INSTALL = "On Linux, install fusednorm's `cost` extra: pip install 'fusednorm[cost]', or '.[cost]' in a clone."
+_SKIP_CHECKS = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"
+_PER_HOST = 8
 
 
 class NoGpuCompilerError(RuntimeError):
@@ -31,17 +38,41 @@ def _description(gpu: Gpu) -> str:
     return text
 
 
+def _load_plugin() -> None:
+    """With no GPU, JAX's CUDA plugin fails its checks and doesn't load, though its compiler needs none of them."""
+    jax.devices()  # JAX starts its back ends once, and so won't try to start this one.
+    before = os.environ.get(_SKIP_CHECKS)
+    os.environ[_SKIP_CHECKS] = "1"
+    try:
+        for plugin in importlib.metadata.entry_points(group="jax_plugins"):
+            if "cuda" in plugin.name:
+                plugin.load().initialize()
+                return
+    finally:
+        if before is None:
+            del os.environ[_SKIP_CHECKS]
+        else:
+            os.environ[_SKIP_CHECKS] = before
+
+
 @functools.cache
-def devices(gpu: Gpu = H100) -> list[Any]:
-    """Eight compile-only devices. XLA can target only one architecture in a process."""
+def _hosts(gpu: Gpu, count: int) -> list[Any]:
     from jax.experimental import topologies  # Late, so that nothing else depends on it.
 
+    options = {"platform": "cuda", "target_config": _description(gpu), "topology": f"1x{count}x{_PER_HOST}"}
     try:
-        return topologies.get_topology_desc(platform="cuda", target_config=_description(gpu), topology="1x1x8").devices
-    except (RuntimeError, NotImplementedError) as error:
-        raise NoGpuCompilerError(
-            f"XLA's GPU compiler is not installed ({error}). On Linux, install fusednorm's `cost` extra."
-        ) from error
+        try:
+            return topologies.get_topology_desc(**options).devices
+        except NotImplementedError:
+            _load_plugin()
+            return topologies.get_topology_desc(**options).devices
+    except (RuntimeError, ImportError) as error:
+        raise NoGpuCompilerError(f"XLA's GPU compiler is not installed ({error}). {INSTALL}") from error
+
+
+def devices(gpu: Gpu = H100, at_least: int = 1) -> list[Any]:
+    """Compile-only devices, in eights. Mosaic GPU can target only one architecture in a process."""
+    return _hosts(gpu, math.ceil(at_least / _PER_HOST))
 
 
 def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100) -> jax.stages.Lowered:

@@ -1,16 +1,18 @@
-"""Counts launches, and the bytes that they read and write, in a program compiled for a GPU."""
+"""Counts launches, and the bytes that they read and write, in a program compiled for a GPU. All are for one device."""
 
 import dataclasses
-import math
 import re
+from collections.abc import Iterable, Iterator
 
 import jax
 
-_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?(%[\w.-]+) = (.*?) ([\w-]+)\((.*?)\)(?:, (.*))?$")
-_ARRAY = re.compile(r"\b(pred|[a-z]+\d+)\w*\[([\d,]*)\]")
+from fusednorm.kernels.offline import accesses, attention, hlo
+from fusednorm.kernels.offline.hlo import Computation, Instruction
+
 BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
+UNKNOWN_TRIPS = "A loop whose length depends on the data is counted as one trip."
+UNKNOWN_BRANCH = "A choice between branches is counted as the branch that moves the most bytes."
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "add-dependency"}
-_CONTROL_FLOW = {"while", "conditional", "call"}
 _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
 
 
@@ -18,20 +20,23 @@ _COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "col
 class Launch:
     name: str
     opcode: str
-    bytes: int  # Of its operands and results.
+    bytes: int  # Of its operands and results, each time.
     backend: str | None  # "triton" or "pallas" for a kernel of that kind, and None for XLA's own.
+    times: int = 1  # That it runs in one call.
+    workspace_bytes: int = 0  # Among its bytes: a result that cuBLAS or cuDNN is offered, and may never touch.
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    launches: tuple[Launch, ...]  # A loop's body counts once.
+    launches: tuple[Launch, ...]  # As in the program's text: a loop's body is listed once, and every branch is.
     collectives: tuple[str, ...]
     loops: int
     temporary_bytes: int
+    assumptions: tuple[str, ...] = ()
 
     @property
     def bytes(self) -> int:
-        return sum(launch.bytes for launch in self.launches)
+        return _total(self.launches)
 
     @property
     def kernels(self) -> list[str]:
@@ -39,44 +44,76 @@ class Traffic:
         return [launch.backend for launch in self.launches if launch.backend]
 
 
-def _bytes_of(type_text: str) -> int:
-    total = 0
-    for element, sizes in _ARRAY.findall(type_text):
-        bits = 8 if element == "pred" else int(re.sub(r"\D", "", element))
-        total += math.prod(int(size) for size in sizes.split(",") if size) * bits // 8
-    return total
+def _total(launches: Iterable[Launch]) -> int:
+    return sum(launch.bytes * launch.times for launch in launches)
 
 
-def _backend(attributes: str) -> str | None:
-    target = re.search(r'custom_call_target="([^"]*)"', attributes)
-    name = target[1] if target else ""
-    return "triton" if "triton" in name else "pallas" if "mosaic_gpu" in name else None
+def _target(instruction: Instruction) -> str:
+    found = re.search(r'custom_call_target="([^"]*)"', instruction.attributes)
+    return found[1] if found else ""
+
+
+class _Counter:
+    def __init__(self, module: hlo.Module) -> None:
+        self._module = module
+        self.loops = 0
+        self.assumptions: set[str] = set()
+
+    def launches(self, name: str, times: int = 1) -> Iterator[Launch]:
+        computation = self._module.computations[name]
+        ends = {each.operands[0]: each for each in computation.instructions.values() if each.opcode.endswith("-done")}
+        for each in computation.instructions.values():
+            if each.opcode == "while":
+                yield from self._loop(each, times)
+            elif each.opcode == "conditional":
+                yield from self._choice(each, times)
+            elif each.opcode == "call":
+                yield from self.launches(each.callees("to_apply")[0], times)
+            elif each.opcode not in _FREE and not each.opcode.endswith("-done") and _target(each) != "AllocateBuffer":
+                # An asynchronous start lists its operands among its results, and its end has only the true ones.
+                yield self._launch(computation, each._replace(arrays=ends.get(each.name, each).arrays), times)
+
+    def _loop(self, loop: Instruction, times: int) -> Iterator[Launch]:
+        self.loops += 1
+        known = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', loop.attributes)
+        if not known:
+            self.assumptions.add(UNKNOWN_TRIPS)
+        # XLA never runs the condition of a loop whose trips it knows.
+        yield from self.launches(loop.callees("condition")[0], 0 if known else 2 * times)
+        yield from self.launches(loop.callees("body")[0], times * (int(known[1] or 0) if known else 1))
+
+    def _choice(self, choice: Instruction, times: int) -> Iterator[Launch]:
+        self.assumptions.add(UNKNOWN_BRANCH)
+        names = choice.callees("true_computation", "false_computation", "branch_computations")
+        *others, largest = sorted((list(self.launches(name, times)) for name in names), key=_total)
+        yield from largest
+        yield from (dataclasses.replace(launch, times=0) for branch in others for launch in branch)
+
+    def _launch(self, computation: Computation, launch: Instruction, times: int) -> Launch:
+        # XLA wraps a kernel in a fusion to let it read a slice in place.
+        inside = (self._module.computations[name].instructions.values() for name in launch.callees("calls"))
+        call = next((each for each in next(inside, ()) if each.opcode == "custom-call"), launch)
+        target, noted = _target(call), re.search(rf'{BYTES_NOTE}="(\d+)', call.attributes)
+        has_workspace = target.startswith(("__cublas", "__cudnn")) and call.arrays[1:] and call.arrays[-1][1] == 8
+        return Launch(
+            launch.name[1:],
+            launch.opcode,
+            int(noted[1]) if noted else accesses.bytes_moved(self._module, computation, launch),
+            "triton" if "triton" in target else "pallas" if "mosaic_gpu" in target else None,
+            times,
+            call.arrays[-1][0] if has_workspace else 0,
+        )
+
+
+def count_text(text: str, temporary_bytes: int = 0) -> Traffic:
+    module = hlo.parse(text)
+    counter = _Counter(module)
+    launches = tuple(counter.launches(module.entry))
+    collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
+    assumptions = sorted(counter.assumptions) + [attention.ASSUMPTION] * (attention.SCOPE in text)
+    return Traffic(launches, tuple(collectives), counter.loops, temporary_bytes, tuple(assumptions))
 
 
 def count(compiled: jax.stages.Compiled) -> Traffic:
-    text = re.sub(r"/\*.*?\*/", "", compiled.as_text() or "")
-    bodies = {m[2]: m for m in re.finditer(r"^(ENTRY )?(%[\w.-]+) [^\n]*\{\n(.*?)^\}", text, re.M | re.S)}
-    launches: list[Launch] = []
-    loops = 0
-    pending = [name for name, match in bodies.items() if match[1]]
-    while pending:
-        sizes: dict[str, int] = {}
-        for line in bodies[pending.pop()][3].splitlines():
-            if not (match := _INSTRUCTION.match(line)):
-                continue
-            name, result, opcode, operands, attributes = match.groups("")
-            sizes[name] = _bytes_of(result)
-            called = [callee for callee in re.findall(r"%[\w.-]+", attributes) if callee in bodies]
-            if opcode in _CONTROL_FLOW:
-                loops += opcode == "while"
-                pending += called
-            elif opcode not in _FREE and not opcode.endswith("-done"):
-                read = sum(sizes[operand] for operand in set(re.findall(r"%[\w.-]+", operands)))
-                # XLA wraps a kernel in a fusion to let it read a slice in place.
-                backend = _backend(attributes + "".join(bodies[callee][3] for callee in called))
-                noted = re.search(rf'{BYTES_NOTE}="(\d+)', attributes)
-                launches.append(Launch(name[1:], opcode, int(noted[1]) if noted else read + sizes[name], backend))
-
-    collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
     memory = compiled.memory_analysis()
-    return Traffic(tuple(launches), tuple(collectives), loops, memory.temp_size_in_bytes if memory else 0)
+    return count_text(compiled.as_text() or "", memory.temp_size_in_bytes if memory else 0)

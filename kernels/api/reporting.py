@@ -1,0 +1,48 @@
+"""`report`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusednorm.kernels.api import validation
+from fusednorm.kernels.api.fusing import fuse
+from fusednorm.kernels.api.normalize import run_spec
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.report import comparing
+from fusednorm.kernels.report.findings import Report
+
+_GPUS = {"A100": device.A100, "H100": device.H100, "B200": device.B200, "L40S": device.L40S}
+
+
+def _name(fn: Any) -> str:
+    if isinstance(fn, functools.partial):
+        return _name(fn.func)
+    owner, name = getattr(fn, "__self__", None), getattr(fn, "__name__", type(fn).__name__)
+    return name if owner is None else f"{type(owner).__name__}.{name}"
+
+
+def report(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Report:
+    """What `fuse` does to `fn(*args)`: each norm, and launches, bytes and memory before and after. Print it.
+
+    The counts come from compiled code, and need no GPU. On one, given real arrays, both versions are also timed.
+
+    Args:
+        fn: What `fuse` takes. Give it keywords with `functools.partial`.
+        *args: Its arguments, with arrays or `jax.ShapeDtypeStruct`s. Training differentiates every floating array.
+        gpu: "A100", "H100", "B200" or "L40S" counts for that GPU. None is the local GPU, or else an H100.
+    """
+    validation.function(fn)
+    if gpu is not None and (not isinstance(gpu, str) or gpu.upper() not in _GPUS):
+        raise ValueError(
+            f"gpu must be one of {', '.join(map(repr, _GPUS))}, but got {gpu!r}. "
+            "Leave it unset for the local GPU, or an H100 if there is none."
+        )
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+        raise TypeError("report needs arrays or shapes, but got a tracer. Call it outside jit, grad and vmap.")
+    while getattr(fn, "__code__", None) is fuse(_name).__code__:  # As a decorator, `fuse` leaves no other name for it.
+        fn = fn.__wrapped__  # type: ignore[attr-defined]
+    spec = run_spec((), np.dtype("float32"), None, False)
+    return comparing.compare(_name(fn), fn, args, _GPUS[gpu.upper()] if gpu else None, spec)

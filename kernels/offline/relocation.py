@@ -1,0 +1,70 @@
+"""Compiles a traced program for absent GPUs, though it names CPU devices or an abstract mesh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import jaxpr_as_fun
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.offline.compiler import devices
+from fusednorm.kernels.ops.device import Gpu
+
+_CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
+
+
+def _without_devices(value: Any, meshes: list[AbstractMesh]) -> Any:
+    """A jaxpr or an equation's parameter, with its meshes abstract. It adds them to `meshes`."""
+    if isinstance(value, Mesh | AbstractMesh):
+        meshes.append(value.abstract_mesh)
+        return value.abstract_mesh
+    if isinstance(value, NamedSharding):
+        return value.update(mesh=_without_devices(value.mesh, meshes))
+    if type(value) is tuple:
+        items = tuple(_without_devices(item, meshes) for item in value)
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    if not jaxprs.is_jaxpr(value):
+        return value
+    old = jaxprs.opened(value)
+    new = [_equation_without_devices(equation, meshes) for equation in old.eqns]
+    is_same = all(a is b for a, b in zip(new, old.eqns, strict=True))
+    return value if is_same else jaxprs.with_body(value, new, old.outvars)
+
+
+def _equation_without_devices(equation: Any, meshes: list[AbstractMesh]) -> Any:
+    if equation.primitive.name in _CALLBACKS:
+        raise ValueError(
+            f"Only a program that never calls back to Python compiles without a GPU, but this has {equation.primitive} "
+            f"at {source_info_util.summarize(equation.source_info)}. Take that out, or use a GPU and real arrays."
+        )
+    params = {name: _without_devices(value, meshes) for name, value in equation.params.items()}
+    if equation.primitive.name == "device_put":
+        params["devices"] = tuple(None if isinstance(to, SingleDeviceSharding) else to for to in params["devices"])
+    is_same = all(params[name] is value for name, value in equation.params.items())
+    return equation if is_same else equation.replace(params=params)
+
+
+def _twin(mesh: Mesh | AbstractMesh, gpu: Gpu) -> Mesh:
+    grid = np.reshape(devices(gpu, mesh.size)[: mesh.size], mesh.axis_sizes)
+    return Mesh(grid, mesh.axis_names, mesh.axis_types)
+
+
+def compile_jaxpr(jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu) -> jax.stages.Compiled:
+    """An input with no sharding over several devices is on each of them whole."""
+    context = jax.sharding.get_abstract_mesh()
+    meshes = [sharding.mesh.abstract_mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
+    jaxpr = _without_devices(jaxpr, meshes)
+    first = devices(gpu)[0]
+    largest = max([*meshes, context], key=lambda mesh: mesh.size)
+    whole: Sharding = jax.sharding.make_single_device_sharding(first)
+    if largest.size > 1:
+        whole = NamedSharding(_twin(largest.update(axis_types=None), gpu), PartitionSpec())
+    spread = (s if s is not None and s.num_devices > 1 else whole for s in shardings)
+    placed = [NamedSharding(_twin(s.mesh, gpu), s.spec) if isinstance(s, NamedSharding) else s for s in spread]
+    # The types keep the meshes that they were traced with, and only `in_shardings` names the new devices.
+    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(context), jax.default_device(first):
+        function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=placed)
+        return function.trace(*jaxpr.in_avals).lower(lowering_platforms=("cuda",)).compile()

@@ -1,0 +1,50 @@
+"""Corrects the list of norms for what only the compiler finds out, such as a row that is split over devices."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from fusednorm.kernels.fusion.rewriting import FoundNorm
+from fusednorm.kernels.ops.spec import Call, logger
+
+Fallback = tuple[Call, str]  # With its reason.
+AMBIGUOUS = "Where the compiler left a norm to XLA, every norm of its kind, size and neighbours is listed as left."
+_NO_KERNEL = "the compiled program has no kernel; the result may not depend on it"
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[list[Fallback]]:
+    found: list[Fallback] = []
+    level, shown = logger.level, logger.getEffectiveLevel()
+
+    def record(entry: logging.LogRecord) -> bool:
+        values: Any = entry.args
+        if entry.msg == "%s: xla, because %s" and isinstance(values[0], Call) and values[0].kind != "tangent":
+            found.append(values)
+        return entry.levelno >= shown
+
+    logger.addFilter(record)
+    logger.setLevel(min(shown, logging.INFO))
+    try:
+        yield found
+    finally:
+        logger.setLevel(level)
+        logger.removeFilter(record)
+
+
+def _reason(norm: FoundNorm, fallbacks: Sequence[Fallback], kernels: int) -> str | None:
+    for call, reason in fallbacks:
+        sizes = {math.prod(call.shape) * pieces for pieces in (1, *(t.pieces for t in call.tensors.values()))}
+        if math.prod(norm.shape) in sizes and all(word in call.region.name for word in (norm.kind, *norm.neighbours)):
+            return reason + "; shard another axis" * reason.endswith("split over devices")
+    return None if kernels else _NO_KERNEL
+
+
+def corrected(norm: FoundNorm, field: str, fallbacks: Sequence[Fallback], kernels: int) -> FoundNorm:
+    """`field` says whether the norm is fused in the program that had those fallbacks and so many kernels."""
+    reason = _reason(norm, fallbacks, kernels) if getattr(norm, field) else None
+    changes: dict[str, Any] = {field: False, "reason": reason}
+    return dataclasses.replace(norm, **changes) if reason else norm

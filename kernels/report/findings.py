@@ -1,0 +1,34 @@
+"""What `report` returns."""
+
+import dataclasses
+
+from fusednorm.kernels.fusion.rewriting import FoundNorm
+from fusednorm.kernels.report import text
+from fusednorm.kernels.report.figures import Comparison
+
+_NO_NORM = "fuse found no norm: no sum of squares along a row, whose root then scales that row."
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    function: str
+    gpu: str
+    devices: int  # That the program is spread over. Counts are for one.
+    norms: list[FoundNorm]
+    inference: Comparison
+    training: Comparison | None  # None if there is no gradient to take, and then an assumption says why.
+    assumptions: list[str]
+
+    def __repr__(self) -> str:
+        phases = {"inference": self.inference} | ({"training": self.training} if self.training else {})
+        where = f"one {self.gpu}{f' of {self.devices}' * (self.devices > 1)}"
+        how = "and measured on it" if self.inference.measured else "with nothing run or timed"
+        parts = [
+            [f"{self.function}: counted from code compiled for {where}, {how}"],
+            text.norm_lines(self.norms) if self.norms else [_NO_NORM],
+            text.count_lines(phases),
+            text.measured_lines(phases),
+            self.assumptions,
+            [text.verdict(phase, comparison) for phase, comparison in phases.items()],
+        ]
+        return "\n\n".join(filter(None, map("\n".join, parts)))

@@ -1,0 +1,82 @@
+"""The user's call as a pure function of arrays, traced once, and its training step."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.extend.core import jaxpr_as_fun
+
+from fusednorm.kernels.fusion import fusing
+from fusednorm.kernels.fusion.rewriting import FoundNorm
+from fusednorm.kernels.fusion.tracing import _is_array, _is_nnx, _nnx_leaves, _Tree, _unbound
+from fusednorm.kernels.ops.spec import Spec
+
+
+def floating(arrays: Sequence[Any]) -> list[int]:
+    return [index for index, array in enumerate(arrays) if jnp.issubdtype(array.dtype, jnp.inexact)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    jaxpr: Any
+    results: int  # The outputs after these are NNX state that the call changes.
+
+    @property
+    def cotangents(self) -> list[int]:
+        """The outputs that have one."""
+        return floating(self.jaxpr.out_avals[: self.results])
+
+    def fused(self, spec: Spec) -> tuple["Program", list[FoundNorm]]:
+        found: list[FoundNorm] = []
+
+        def function(*arrays: jax.Array) -> Any:
+            outputs, found[:] = fusing.call(jaxpr_as_fun(self.jaxpr), arrays, {}, spec)
+            return outputs
+
+        return Program(jax.make_jaxpr(function)(*self.jaxpr.in_avals), self.results), found
+
+    def training(self) -> Any:
+        """A jaxpr from the inputs and then the cotangents, to the outputs and then the gradients."""
+        inputs, moving = self.jaxpr.in_avals, floating(self.jaxpr.in_avals)
+
+        def step(arrays: list[jax.Array], cotangents: list[jax.Array]) -> Any:
+            def forward(*floats: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+                given = dict(enumerate(arrays)) | dict(zip(moving, floats, strict=True))
+                outputs = jaxpr_as_fun(self.jaxpr)(*given.values())
+                return [outputs[index] for index in self.cotangents], outputs
+
+            _, pull, outputs = jax.vjp(forward, *(arrays[index] for index in moving), has_aux=True)
+            # In a real step a loss lies between the halves, so XLA may not fuse them.
+            outputs, cotangents = jax.lax.optimization_barrier((outputs, cotangents))
+            return outputs, pull(cotangents)
+
+        return jax.make_jaxpr(step)(list(inputs), [self.jaxpr.out_avals[index] for index in self.cotangents])
+
+
+def _is_input(leaf: Any) -> bool:
+    return _is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+
+
+class Call:
+    """The function gets copies of any NNX objects, so that the user's own don't change."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple) -> None:
+        leaves, self._structure = _nnx_leaves(_unbound(function, args, {}))  # In Equinox a function is a pytree too.
+        self._graph, state = nnx.split({i: leaf for i, leaf in enumerate(leaves) if _is_nnx(leaf)}, graph=True)
+        self._inputs = _Tree((state, [None if _is_nnx(leaf) else leaf for leaf in leaves]), _is_input)
+        self.arrays = self._inputs.arrays
+
+    def traced(self) -> Program:
+        def flat(*arrays: jax.Array) -> tuple[list[jax.Array], list[jax.Array]]:
+            state, leaves = self._inputs.filled(arrays)
+            objects = nnx.merge(self._graph, state)
+            function, args, kwargs = self._structure.unflatten([objects.get(i, leaf) for i, leaf in enumerate(leaves)])
+            results = _Tree(function(*args, **kwargs), _is_array).arrays
+            old = set(map(id, arrays))
+            return results, _Tree(nnx.state(objects, graph=True), lambda x: _is_array(x) and id(x) not in old).arrays
+
+        jaxpr, (results, _) = jax.make_jaxpr(flat, return_shape=True)(*self.arrays)
+        return Program(jaxpr, len(results))

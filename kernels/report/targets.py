@@ -1,0 +1,48 @@
+"""Where a report's programs are compiled: on the local GPU, which can run them, or for an absent one."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import relocation
+from fusednorm.kernels.ops import device
+from fusednorm.kernels.ops.device import Gpu
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    gpu: Gpu
+    device: Any
+    can_run: bool
+
+    def compile(self, jaxpr: Any, shardings: Sequence[Any]) -> jax.stages.Compiled:
+        if not self.can_run:
+            return relocation.compile_jaxpr(jaxpr, shardings, self.gpu)
+        spread = [sharding if sharding and sharding.num_devices > 1 else None for sharding in shardings]
+        with jax.default_device(self.device):
+            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=spread)
+            return function.lower(*jaxpr.in_avals).compile()
+
+
+def local_gpu() -> Any:
+    found = device.target()
+    return found if found is not None and found.client.runtime_type != "compile_only_runtime" else None
+
+
+def _can_run(array: Any, local: Any) -> bool:
+    if isinstance(array, jax.Array) and array.sharding.num_devices > 1:
+        return array.is_fully_addressable and all(each.client is local.client for each in array.devices())
+    return not isinstance(array, jax.ShapeDtypeStruct)
+
+
+def choose(gpu: Gpu | None, arrays: Sequence[Any]) -> Target:
+    if gpu is None and (local := local_gpu()):
+        gpu = Gpu.of(local)
+        if all(_can_run(array, local) for array in arrays):
+            return Target(gpu, local, can_run=True)
+    gpu = gpu or device.H100
+    return Target(gpu, offline.devices(gpu)[0], can_run=False)
