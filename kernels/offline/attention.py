@@ -38,8 +38,10 @@ def _forward(*operands: Any) -> tuple[jax.Array, Any]:
 
 
 def _backward(saved: Any, cotangent: jax.Array) -> Any:
-    (operands, result), cotangent = lax.optimization_barrier((saved, cotangent))
-    return lax.optimization_barrier(jax.vjp(_mix, *operands)[1](cotangent * result))
+    """It writes a gradient for each operand. With grouped heads it reads the keys and values twice."""
+    ((query, key, value, extras), result), cotangent = lax.optimization_barrier((saved, cotangent))
+    gradients = _mix(query * result * cotangent, key, value, extras), key * key, value * value
+    return *lax.optimization_barrier(gradients), [extra * extra for extra in extras]
 
 
 _opaque.defvjp(_forward, _backward)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import jaxpr_as_fun
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.offline.compiler import devices
@@ -42,7 +42,7 @@ def _equation_without_devices(equation: Any, meshes: list[AbstractMesh]) -> Any:
         )
     params = {name: _without_devices(value, meshes) for name, value in equation.params.items()}
     if equation.primitive.name == "device_put":
-        params["devices"] = tuple(None if isinstance(to, SingleDeviceSharding) else to for to in params["devices"])
+        params["devices"] = tuple(to if isinstance(to, NamedSharding) else None for to in params["devices"])
     is_same = all(params[name] is value for name, value in equation.params.items())
     return equation if is_same else equation.replace(params=params)
 

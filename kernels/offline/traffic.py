@@ -105,15 +105,12 @@ class _Counter:
         )
 
 
-def count_text(text: str, temporary_bytes: int = 0) -> Traffic:
+def count(compiled: jax.stages.Compiled) -> Traffic:
+    text, memory = compiled.as_text() or "", compiled.memory_analysis()
     module = hlo.parse(text)
     counter = _Counter(module)
     launches = tuple(counter.launches(module.entry))
     collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
     assumptions = sorted(counter.assumptions) + [attention.ASSUMPTION] * (attention.SCOPE in text)
+    temporary_bytes = memory.temp_size_in_bytes if memory else 0
     return Traffic(launches, tuple(collectives), counter.loops, temporary_bytes, tuple(assumptions))
-
-
-def count(compiled: jax.stages.Compiled) -> Traffic:
-    memory = compiled.memory_analysis()
-    return count_text(compiled.as_text() or "", memory.temp_size_in_bytes if memory else 0)

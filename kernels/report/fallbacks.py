@@ -12,7 +12,7 @@ from fusednorm.kernels.ops.spec import Call, logger
 
 Fallback = tuple[Call, str]  # With its reason.
 AMBIGUOUS = "Where the compiler left a norm to XLA, every norm of its kind, size and neighbours is listed as left."
-_NO_KERNEL = "the compiled program has no kernel; the result may not depend on it"
+_NO_KERNEL = "the compiled program has no kernel, as when no gradient passes through the norm"
 
 
 @contextlib.contextmanager

@@ -13,6 +13,11 @@ from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.device import Gpu
 
 
+def _is_placed(sharding: Any) -> bool:
+    """Any other array is moved to where the program needs it."""
+    return isinstance(sharding, jax.NamedSharding) or (sharding is not None and sharding.num_devices > 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Target:
     gpu: Gpu
@@ -22,9 +27,9 @@ class Target:
     def compile(self, jaxpr: Any, shardings: Sequence[Any]) -> jax.stages.Compiled:
         if not self.can_run:
             return relocation.compile_jaxpr(jaxpr, shardings, self.gpu)
-        spread = [sharding if sharding and sharding.num_devices > 1 else None for sharding in shardings]
+        kept = [sharding if _is_placed(sharding) else None for sharding in shardings]
         with jax.default_device(self.device):
-            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=spread)
+            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=kept)
             return function.lower(*jaxpr.in_avals).compile()
 
 
@@ -34,7 +39,7 @@ def local_gpu() -> Any:
 
 
 def _can_run(array: Any, local: Any) -> bool:
-    if isinstance(array, jax.Array) and array.sharding.num_devices > 1:
+    if isinstance(array, jax.Array) and _is_placed(array.sharding):
         return array.is_fully_addressable and all(each.client is local.client for each in array.devices())
     return not isinstance(array, jax.ShapeDtypeStruct)
 

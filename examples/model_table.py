@@ -1,0 +1,106 @@
+"""Rewrites the README's table of whole models with the figures of `fusednorm.report`. It needs no GPU and no weights.
+
+make test-slow   # once, for Hugging Face's Flax models
+PYTHONPATH=.venv/others .venv/bin/python -m examples.model_table
+"""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+import fusednorm
+from examples.smollm2 import SmolLM2
+from fusednorm.bench.workloads import blocks
+from fusednorm.kernels.report.findings import Report
+from fusednorm.kernels.report.text import change
+
+README = Path(__file__).parents[1] / "README.md"
+HEADER = "| Model | Bytes in training | Launches in training | Bytes in inference |\n|---|---|---|---|\n"
+BLOCKS = {
+    "ln_mlp": "Dense, LayerNorm, GELU",
+    "dreamer": "DreamerV3",
+    "mamba2": "Mamba 2",
+    "gemma3": "Gemma 3",
+    "qwen3": "Qwen3",
+    "llama": "Llama",
+    "gpt2": "GPT-2",
+    "dit": "DiT",
+}
+Call = tuple[Any, ...]  # A function and its arguments.
+
+
+def _in_bf16(parameters: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.bfloat16), parameters)
+
+
+def _variables(model: nn.Module, x: jax.ShapeDtypeStruct) -> Any:
+    return jax.eval_shape(model.init, jax.random.key(0), x)
+
+
+def block(name: str) -> Call:
+    model, x = blocks.Stack(name), jax.ShapeDtypeStruct((8, 2048, 2048), jnp.bfloat16)
+    return model.apply, _variables(model, x), x
+
+
+def smollm2() -> Call:
+    tokens = jax.ShapeDtypeStruct((8, 2048), jnp.int32)
+    return SmolLM2(attention="cudnn").apply, _in_bf16(_variables(SmolLM2(), tokens)), tokens
+
+
+def _hugging_face(kind: Any, config: Any, batch: int, length: int) -> Call:
+    model = kind(config, dtype=jnp.bfloat16, _do_init=False)
+    tokens = jax.ShapeDtypeStruct((batch, length), jnp.int32)
+    return (lambda parameters, ids: model(ids, params=parameters)[0]), _in_bf16(model.params_shape_tree), tokens
+
+
+def llama(layers: int = 2) -> Call:
+    """At the sizes of Llama 3 8B, which has 32 layers."""
+    from transformers import FlaxLlamaForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = LlamaConfig(vocab_size=128256, num_hidden_layers=layers, max_position_embeddings=2048, **sizes)
+    return _hugging_face(FlaxLlamaForCausalLM, config, 1, 2048)
+
+
+def bert() -> Call:
+    from transformers import BertConfig, FlaxBertModel
+
+    return _hugging_face(FlaxBertModel, BertConfig(), 32, 512)
+
+
+MODELS: dict[str, tuple[str, Callable[[], Call]]] = {
+    **{f"{name} block": (f"{label} blocks", functools.partial(block, name)) for name, label in BLOCKS.items()},
+    "smollm2": ("[SmolLM2 135M](examples/smollm2.py), 8 x 2048 tokens", smollm2),
+    "bert": ("Hugging Face's BERT base, 32 x 512 tokens", bert),
+    "llama": ("Hugging Face's Llama, 2 layers at 8B's sizes, 2048 tokens", llama),
+}
+
+
+def report(name: str) -> Report:
+    return fusednorm.report(*MODELS[name][1](), gpu="H100")
+
+
+def row(name: str, found: Report) -> str:
+    assert found.training is not None
+    training, inference = (change(c.before.bytes, c.after.bytes) for c in (found.training, found.inference))
+    launches = f"{found.training.before.launches} to {found.training.after.launches}"
+    return f"| {MODELS[name][0]} | {training} | {launches} | {inference} |\n"
+
+
+def main() -> None:
+    rows = []
+    for name in MODELS:
+        rows.append(row(name, report(name)))
+        print(rows[-1], end="", flush=True)
+    table = re.compile(re.escape(HEADER) + r"(\|.*\n)*")
+    README.write_text(table.sub(lambda _: HEADER + "".join(rows), README.read_text()))
+
+
+if __name__ == "__main__":
+    main()

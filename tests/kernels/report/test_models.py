@@ -1,0 +1,94 @@
+"""Real models, and the README's table of them. SmolLM2 needs the `examples` extra, and is downloaded."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from examples import model_table, smollm2
+from fusednorm import fuse, report
+from tests import machine_code
+from tests.kernels.fusion.support import assert_close, run_on_kernels
+from tests.machine_code.support import with_sms
+
+pytestmark = pytest.mark.gpu_compiler
+README = model_table.README.read_text()
+NORMS = {"bert": 25, "llama": 5}
+
+
+def test_the_readme_has_a_row_for_every_model():
+    table = README.partition(model_table.HEADER)[2].partition("\n\n")[0]
+    assert re.findall(r"^\| (.*?) \|", table, re.M) == [label for label, _ in model_table.MODELS.values()]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.others if name in NORMS else pytest.mark.slow)
+        for name in model_table.MODELS
+    ],
+)
+def test_the_readmes_figures_are_current(name):
+    """If this fails, run examples/model_table.py."""
+    found = model_table.report(name)
+    assert model_table.row(name, found) in README
+    if name in NORMS:
+        assert [norm.fused for norm in found.norms] == [True] * NORMS[name]
+        assert len(re.findall("_norm  ", str(found))) == 3  # One line for each norm in a layer, and one outside them.
+
+
+@pytest.mark.others
+def test_an_equinox_module_as_the_function_has_its_parameters_differentiated():
+    import equinox as eqx
+
+    layer = eqx.filter_eval_shape(eqx.nn.Embedding, 4096, 1024, key=jax.random.key(0))
+    assert report(layer, np.array(3)).training.before.bytes == pytest.approx(4096 * 1024 * 4, rel=0.01)
+
+
+@pytest.mark.slow
+def test_the_example_prints_its_report_and_perplexities(monkeypatch, capsys):
+    """The whole model's report is in the README's table, so here it is of one layer."""
+
+    def of_one_layer(apply, variables, tokens):
+        model = apply.__self__.clone(config=dataclasses.replace(apply.__self__.config, num_hidden_layers=1))
+        return report(model.apply, variables, tokens[:1, :128])
+
+    monkeypatch.setattr("fusednorm.report", of_one_layer)
+    smollm2.main(["--dtype", "float32", "--tokens", "12"])
+    printed = capsys.readouterr().out
+    plain, fused = map(float, re.findall(r"with(?:out)? fuse +(\d+\.\d+)", printed))
+    assert "SmolLM2/layers_0/input_layernorm" in printed
+    assert plain < 200  # A mistake in porting the weights gives thousands.
+    assert fused == pytest.approx(plain, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.machine_code
+def test_a_layers_real_activations_through_the_generated_kernels():
+    model, variables = smollm2.load(jnp.bfloat16)
+    assert model.config == smollm2.Config()
+    tokens = smollm2.tokenize(smollm2.TEXT.read_text())[None, :40]
+    first = model.clone(config=dataclasses.replace(model.config, num_hidden_layers=13))
+    capture = {"capture_intermediates": lambda module, _: isinstance(module, smollm2.Layer)}
+    (x,) = jax.jit(lambda v: first.apply(v, tokens, **capture))(variables)[1]["intermediates"]["layers_12"]["__call__"]
+    assert np.abs(x).max() > 1000 * np.median(np.abs(x))  # The first token's outliers.
+    layer, parameters = smollm2.Layer(model.config, None), {"params": variables["params"]["layers_13"]}
+
+    def step(function):
+        return jax.value_and_grad(lambda *a: jnp.square((function(*a) - a[1]).astype(jnp.float32)).mean(), (0, 1))
+
+    wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (parameters, x))
+    truth, plain = jax.jit(step(layer.apply))(*wide), jax.jit(step(layer.apply))(parameters, x)
+    assert_close(run_on_kernels(step(fuse(layer.apply, interpret=True)), *wide), truth, 1e-4)
+    got, launches = machine_code.run(step(fuse(layer.apply, implementation="triton")), parameters, x, gpu=with_sms(1))
+    assert len(launches) == 4
+
+    def errors(results):
+        pairs = zip(jax.tree.leaves(results[1]), jax.tree.leaves(truth[1]), strict=True)
+        return np.array([np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in pairs])
+
+    print(errors(got), errors(plain))
+    assert np.all(errors(got) <= 1.5 * errors(plain)) and errors(plain).max() < 0.1

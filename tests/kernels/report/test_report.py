@@ -1,0 +1,206 @@
+"""`report` on small programs. T is one tensor, and parameters and indices are within the tolerance."""
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax import P, lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+
+from fusednorm import fuse, report
+from fusednorm.kernels import offline
+from fusednorm.kernels.offline import attention, compiler, traffic
+from fusednorm.kernels.triton_backend import support
+from tests.documents import examples
+from tests.kernels.fusion.support import rms
+from tests.processes import ROOT
+
+pytestmark = pytest.mark.gpu_compiler
+SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
+X = jax.ShapeDtypeStruct((8192, 1024), "float32")
+T = 8192 * 1024 * 4
+
+
+def tensors(number):
+    return pytest.approx(number * T, rel=0.001)
+
+
+def norm(x):
+    return jax.nn.relu(jax.nn.standardize(x))
+
+
+@VERSIONS
+def test_a_scan_of_norms():
+    def function(x):
+        return lax.scan(lambda x, _: (rms(x + 1), None), x, length=6)[0]
+
+    found = report(function, X)
+    # x is copied into the carry. Each trip reads that and writes a result, which is copied back.
+    assert found.inference.before.bytes == found.inference.after.bytes == tensors(2 + 6 * 4)
+    assert found.inference.after.kernels == 0 and found.training.after.kernels == 2 * 6
+    (only,) = found.norms
+    assert (only.shape, only.dtype, only.fused, only.fused_in_inference) == (X.shape, X.dtype, True, False)
+    assert only.name.startswith("support.py:") and only.name in str(found)
+    assert "In inference fuse gains nothing" in str(found) and " ms" not in str(found)
+
+
+def test_a_remat_runs_its_forward_again():
+    def square(x):
+        return x * x
+
+    def function(x):
+        return square(lax.optimization_barrier(square(x)))
+
+    # Forward, each square reads one tensor and writes one. Backward, each reads a cotangent and its input, and writes.
+    plain, again = (report(f, X).training.before for f in (function, jax.checkpoint(function)))
+    assert (plain.bytes, plain.launches) == (tensors(2 * 2 + 2 * 3), 4)
+    assert (again.bytes, again.launches) == (tensors(2 * 2 + 2 + 2 * 3), 5)
+
+
+def test_a_slice_of_a_larger_array():
+    found = report(lambda x: norm(x[:2048]), X)
+    assert (found.inference.after.bytes, found.inference.after.kernels) == (tensors(2 / 4), 1)
+    # The backward reads the slice and a cotangent, and writes a gradient that is then padded to the whole.
+    assert found.training.after.bytes == tensors(2 / 4 + 3 / 4 + (1 / 4 + 1))
+    assert found.norms[0].neighbours == ("relu",)
+
+
+@pytest.mark.parametrize(
+    ("abstract", "kind", "style"),
+    [
+        pytest.param(False, "Auto", "constraint", marks=VERSIONS),
+        pytest.param(True, "Explicit", "context", marks=[SLOW, VERSIONS]),
+        pytest.param(False, "Explicit", "context", marks=[SLOW, VERSIONS]),
+        pytest.param(False, "Auto", "shard_map", marks=SLOW),
+        pytest.param(True, "Auto", "constraint", marks=SLOW),
+    ],
+)
+def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
+    layout = (16, 2) if abstract else (4, 2), ("data", "model"), (AxisType[kind],) * 2
+    mesh = AbstractMesh(*layout) if abstract else jax.make_mesh(*layout, devices=jax.devices("cpu"))
+    rows = NamedSharding(mesh, P("data"))
+    function = {
+        "context": norm,
+        "constraint": lambda x: lax.with_sharding_constraint(norm(x), rows),
+        "shard_map": jax.shard_map(norm, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec),
+    }[style]
+    x = X.update(sharding=rows) if abstract else jnp.zeros(X.shape, device=rows)
+    context = jax.sharding.use_abstract_mesh if abstract else jax.set_mesh
+    with context(mesh) if style == "context" else contextlib.nullcontext():
+        found = report(function, x)
+    shard = 1 / mesh.shape["data"]
+    assert (found.inference.after.bytes, found.training.after.bytes) == (tensors(2 * shard), tensors(5 * shard))
+    assert found.training.after.kernels == 2 and found.devices == mesh.size and f"of {mesh.size}," in str(found)
+
+
+@SLOW
+def test_a_row_split_over_devices_is_not_called_fused(caplog):
+    mesh, logger = AbstractMesh((8,), ("model",), (AxisType.Auto,)), logging.getLogger("fusednorm")
+    found = report(norm, X.update(sharding=NamedSharding(mesh, P(None, "model"))))
+    (only,) = found.norms
+    assert not only.fused and not only.fused_in_inference and found.training.after.kernels == 0
+    assert only.reason == "the normalized axis is split over devices; shard another axis"
+    assert (logger.level, logger.filters) == (logging.NOTSET, [])
+    assert not [record for record in caplog.records if record.name == "fusednorm"]
+
+
+def test_a_frozen_norm_is_not_called_fused():
+    (only,) = report(lambda x: rms(lax.stop_gradient(x)) * x, X).norms
+    assert not only.fused and "no kernel" in only.reason
+
+
+class Counter(nnx.Module):
+    def __init__(self):
+        self.scale, self.total = nnx.Param(jnp.ones(1024)), nnx.BatchStat(jnp.zeros((2048, 1024)))
+        self.rngs = nnx.Rngs(0)
+
+    def __call__(self, inputs, power):
+        self.rngs.default()
+        self.total[...] += 1
+        return {"y": inputs["x"] ** power * self.scale[...], "ids": inputs["ids"] + 1, "label": "text"}
+
+
+@pytest.mark.parametrize("how", [pytest.param("module", marks=VERSIONS), "abstract method", "partial"])
+def test_nnx_state_is_counted_and_left_alone(how):
+    model = nnx.eval_shape(Counter) if how == "abstract method" else Counter()
+    before = jax.tree.leaves(nnx.state(model))
+    function = {
+        "module": model,
+        "abstract method": model.__call__,
+        "partial": functools.partial(Counter.__call__, model),
+    }
+    found = report(function[how], {"x": X, "ids": np.arange(4)}, 2)
+    assert found.inference.before.bytes == tensors(2 + 2 / 4) and found.training.before.bytes > 5 * T
+    assert all(a is b for a, b in zip(before, jax.tree.leaves(nnx.state(model)), strict=True))
+    assert found.norms == [] and "found no norm" in str(found)
+
+
+def test_a_function_with_no_gradient_says_so():
+    loop = report(lambda x, n: lax.fori_loop(0, n, lambda _, x: x * x, x), X, np.array(3))
+    assert loop.training is None and traffic.UNKNOWN_TRIPS in str(loop) and "can't differentiate" in str(loop)
+    closed = report(lambda ids: jnp.arange(8.0)[ids], np.arange(4), gpu="A100")
+    assert closed.training is None and "needs a floating argument" in str(closed) and "A100" in closed.gpu
+
+
+def test_the_stand_in_for_cudnn_is_stated_and_does_not_outlive_the_report():
+    attend = jax.jit(
+        lambda q: jax.nn.dot_product_attention(q, q, q, None, q[..., :1, :1, :1] > 0, implementation="cudnn")
+    )
+    q, original = jax.ShapeDtypeStruct((2, 128, 4, 64), "bfloat16"), jax.nn.dot_product_attention
+    assert report(attend, q).assumptions == [attention.ASSUMPTION]
+    assert jax.nn.dot_product_attention is original
+    with contextlib.suppress(Exception):  # With no cuDNN it can't be traced.
+        attend = attend.trace(q)
+    assert "optimization_barrier" not in str(getattr(attend, "jaxpr", ""))
+
+
+def test_a_decorated_function_is_compared_with_itself_unfused(monkeypatch):
+    monkeypatch.setattr("fusednorm.kernels.report.comparing.compare", lambda name, function, *_: (name, function))
+    assert report(fuse(norm), X) == ("norm", norm)
+
+
+def test_errors():
+    with pytest.raises(ValueError, match=r"one of 'A100', .* but got 'TPU'"):
+        report(norm, X, gpu="TPU")
+    with pytest.raises(TypeError, match="fn must be a function"):
+        report(X, X)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.eval_shape(lambda x: report(norm, x), X)
+    with pytest.raises(ValueError, match=r"calls back to Python.* debug_"):
+        report(lambda x: jax.debug.print("{}", x), X)
+
+
+def test_missing_packages_give_the_install_command(monkeypatch):
+    def unknown(**_):
+        raise NotImplementedError("topology not implemented for cuda")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("jax.experimental.topologies.get_topology_desc", unknown)
+        patch.setattr("importlib.metadata.entry_points", lambda **_: [])
+        patch.setattr(compiler, "_hosts", compiler._hosts.__wrapped__)
+        with pytest.raises(offline.NoGpuCompilerError, match=re.escape("pip install 'fusednorm[cost]'")):
+            report(norm, X)
+    monkeypatch.setitem(sys.modules, support._TOOLCHAIN, None)
+    monkeypatch.setattr(support, "_import_fault", support._import_fault.__wrapped__)
+    monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
+    with pytest.raises(offline.NoGpuCompilerError, match="pip install jax-triton"):
+        report(norm, X)
+
+
+@SLOW
+@VERSIONS
+def test_the_readmes_example_prints_its_report_with_no_variable_set():
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_", "FUSED"))}
+    program = examples(ROOT / "README.md") + "\nimport os; print([name for name in os.environ if 'JAX_' in name])"
+    done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "In training fuse gains:" in done.stdout and done.stdout.endswith("[]\n")
