@@ -9,7 +9,6 @@ import pytest
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import triton_backend
-from fusednorm.kernels import triton_backend
 from fusednorm.kernels.offline import kernel_stats
 from fusednorm.kernels.ops.device import A100, B200, H100, L40S
 from fusednorm.kernels.triton_backend import inspection, launches, plans, toolchain
