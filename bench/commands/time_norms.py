@@ -105,7 +105,7 @@ def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, p
         raise UnavailableError(reason)
     forward = subject.forward(**selection.backend_options(name, machine.interpret))
     # With no GPU `fuse` leaves the function as it was, and so its backward needs Flax's help.
-    is_unfused = isinstance(subject, Site) and machine.gpu is None
+    is_unfused = isinstance(subject, Site) and machine.gpu is None and not subject.place.by_hand
     return contestants.enter(forward, inputs, pool, contestants.saving_sums(forward) if is_unfused else None)
 
 

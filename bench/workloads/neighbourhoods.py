@@ -1,6 +1,7 @@
-"""Norms with their neighbours, as real models write them. The functions know nothing of fusednorm."""
+"""Norms with their neighbours, as real models write them. Unless `by_hand`, they know nothing of fusednorm."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,16 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm import fuse
+from fusednorm import fuse, group_norm
 from fusednorm.bench.accuracy import Error, unfused
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import CONSTANTS, Forward
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Arrays, Shape
 from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.rules import backends
 
 F32 = jnp.float32
-HEAD = 128
+HEAD, GROUPS = 128, 32
 _SAMPLES = 4  # Where they divide the rows.
 Types = dict[str, jax.ShapeDtypeStruct]
 
@@ -37,11 +39,17 @@ class Neighbourhood:
     shapes: tuple[Shape, ...] = ((16384, 4096),)
     small_shape: Shape = (4 * 13, 384)  # For a CPU.
     width_multiple: int = 1
+    launches: int = 1  # Of kernels, each way.
+    is_split: bool = False  # A norm's row spans all of a sample's tokens.
+    by_hand: Callable[..., Any] | None = None  # The same with one of our functions, which then stands in for `fuse`.
 
     @property
     def arguments(self) -> tuple[str, ...]:
         code = self.function.__code__
         return code.co_varnames[: code.co_argcount]
+
+    def fused(self, **backend: Any) -> Callable[..., Any]:
+        return functools.partial(self.by_hand, **backend) if self.by_hand else fuse(self.function, **backend)
 
     def types(self, rows: int, width: int, dtype: str = "bfloat16", param_dtype: str = "float32") -> Types:
         return self.types_at((rows, width), dtype, param_dtype)
@@ -83,10 +91,9 @@ class Neighbourhood:
 
     def calls(self, types: Types, gpu: Gpu) -> list[Call]:
         """The distinct forwards and backwards of a fused training step."""
-        step = training_step(fuse(self.function, implementation="triton"))
-        return list(
-            dict.fromkeys(shapes.calls_in(jax.make_jaxpr(step)(types, jax.eval_shape(self.function, **types)), gpu))
-        )
+        step = training_step(self.fused(implementation="triton"))
+        jaxpr = jax.make_jaxpr(step)(types, jax.eval_shape(self.function, **types))
+        return list(dict.fromkeys(map(backends.at_full_width, shapes.calls_in(jaxpr, gpu))))
 
     def least_bytes(self, types: Types) -> dict[str, int]:
         first = types[self.arguments[0]]
@@ -229,6 +236,40 @@ def fp8_result(x: jax.Array, scale: jax.Array, factor: jax.Array) -> Any:
     return jnp.clip(_rms(x, scale).astype(F32) * factor, -448, 448).astype(jnp.float8_e4m3fn)
 
 
+def _groups(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
+    return nn.GroupNorm(GROUPS, dtype=x.dtype).apply({"params": {"scale": scale, "bias": bias}}, x)
+
+
+def group_silu(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
+    """Stable Diffusion's VAE."""
+    return nn.silu(_groups(x, scale, bias))
+
+
+def group_time(x: jax.Array, shift: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
+    """Its UNet, which adds the time embedding first."""
+    return nn.silu(_groups(x + shift, scale, bias))
+
+
+def group_modulated(x: jax.Array, stretch: jax.Array, shift: jax.Array, scale: jax.Array, bias: jax.Array) -> Any:
+    """ADM."""
+    return nn.silu(_groups(x, scale, bias) * (1 + stretch) + shift)
+
+
+def _group_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, **backend: Any) -> Any:
+    return group_norm(x, scale, bias, num_groups=GROUPS, activation=nn.silu, **backend)
+
+
+_IMAGES = ((8, 128, 128, 320), (8, 64, 64, 640), (8, 32, 32, 1280), (1, 1024, 1024, 128))
+# A sample's group doesn't fit on an SM, so each way the activations are read twice.
+_on_images = functools.partial(
+    Neighbourhood,
+    forward_tensors=3,
+    backward_tensors=5,
+    small_shape=(2, 7, 11, 64),
+    width_multiple=GROUPS,
+    launches=3,
+    is_split=True,
+)
 NEIGHBOURHOODS = {
     place.function.__name__: place
     for place in (
@@ -245,8 +286,11 @@ NEIGHBOURHOODS = {
         Neighbourhood(rope_halves, 2, 3, width_multiple=2),
         Neighbourhood(rope_pairs, 2, 3, width_multiple=2),
         Neighbourhood(rope_part, 2, 3, width_multiple=4),
-        Neighbourhood(qkv_slices, 4, 7, width_multiple=2),
+        Neighbourhood(qkv_slices, 4, 7, width_multiple=2, launches=2),
         Neighbourhood(fp8_result, 1, 2, byte_tensors=1),
+        _on_images(group_silu, shapes=_IMAGES),
+        _on_images(group_time, shapes=_IMAGES[1:2]),
+        _on_images(group_modulated, shapes=_IMAGES[1:2]),
     )
-}
-HEADLINE = ("gate_before", "adaln", "rope_halves")
+} | {"group_norm": _on_images(group_silu, shapes=_IMAGES, by_hand=_group_norm)}
+HEADLINE = ("gate_before", "adaln", "rope_halves", "group_norm")

@@ -230,7 +230,8 @@ class Selection:
             place = NEIGHBOURHOODS[name]
             found += [
                 Site(name, shape, dtype, self.param_dtype or ("float64" if dtype == "float64" else "float32"))
-                for shape in self.shapes or ([place.small_shape] if small else place.shapes)
+                for shape in self.shapes
+                or ([place.small_shape] if small else place.shapes[: 1 if self.headline else None])
                 for dtype in self.dtypes or ["bfloat16"]
             ]
         return found

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm import fuse
 from fusednorm.bench.accuracy import Error, periodic, unfused
 from fusednorm.bench.output.results import Row, title
 from fusednorm.bench.workloads import neighbourhoods, shapes
@@ -81,7 +80,7 @@ class Site:
         return neighbourhoods.as_forward(self.place.function)
 
     def forward(self, **backend: Any) -> Forward:
-        return fuse(self.unfused(), **backend)
+        return neighbourhoods.as_forward(self.place.fused(**backend))
 
     def step(self, **backend: Any) -> Forward:
         """Every result and every gradient, for checking."""
@@ -107,6 +106,8 @@ class Site:
         """Ragged ones, the most wanted first. The last has this one's own shape."""
         samples, *inner, width = neighbourhoods.with_samples(self.shape)
         tokens = math.prod(inner)
+        if self.place.is_split:  # Its plans are for one size of image.
+            yield dataclasses.replace(self, shape=(min(samples, 3), *inner, width), hard=True)
         # A plan's key may hold which axis is the longest, or the row count's size and alignment.
         powers = [2**power for power in range(tokens.bit_length())]
         odd = [power + 3 for power in powers if power > _RAGGED_TOKENS]

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.ops import array_types, reference
-from fusednorm.kernels.ops.operands import Arrays, Operand, Shape
+from fusednorm.kernels.ops.operands import Arrays, Operand
 from fusednorm.kernels.ops.regions import PlainNorm, plain_operand, plain_region
 from fusednorm.kernels.ops.spec import Operation, Spec
 from fusednorm.kernels.ops.values import Value
@@ -35,10 +35,10 @@ def run_spec(axes: tuple[int, ...], dtype: np.dtype, implementation: Any, interp
     return Spec(axes, dtype, forced, preferred, bool(interpret), validation.sm_margin())
 
 
-def _described(name: str, array: jax.Array, shape: Shape, axes: tuple[int, ...]) -> Operand:
-    """An InstanceNorm's scale has one number for each row, and so needs no copy for each column."""
-    operand, is_last = plain_operand(name, array.dtype), all(size == 1 for size in shape[axes[-1] + 1 :])
-    is_scalar = operand.is_parameter and not is_last and all(array.shape[axis] == 1 for axis in axes)
+def _described(name: str, array: jax.Array, spec: Spec) -> Operand:
+    """An InstanceNorm's scale has one number for each row, and only Pallas needs a copy for each column."""
+    operand, is_for_pallas = plain_operand(name, array.dtype), (spec.implementation or spec.preferred) == "pallas"
+    is_scalar = operand.is_parameter and not is_for_pallas and all(array.shape[axis] == 1 for axis in spec.axes)
     return operand._replace(role="scalar") if is_scalar else operand
 
 
@@ -112,7 +112,7 @@ def normalize(
         arrays["epsilon"] = validation.traced_epsilon(epsilon, x.ndim, jnp.finfo(spec.compute_dtype).dtype)
     all_dtypes = wide + [array.dtype for array in arrays.values()]
     arrays = {name: a.astype(np.uint8) if a.dtype == np.bool_ else a for name, a in arrays.items()}  # Not as masks.
-    operands = tuple(_described(name, array, x.shape, axes) for name, array in arrays.items())
+    operands = tuple(_described(name, array, spec) for name, array in arrays.items())
     op = Operation("forward", spec, plain_region(norm, operands, tuple(results)), operands, tuple(results))
     beyond_primitives = {
         "kernels take no mask": mask is not None,

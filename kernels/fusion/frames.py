@@ -76,7 +76,10 @@ class Frame:
         shape = [size if axis in span else 1 for axis, size in enumerate(self.shape)]
         return (*shape[:-1], shape[-1] * self.columns(atom, span))
 
-    def spans_with_every_row(self) -> Iterator[Span]:
+    def spans_with_every_row(self, shape: Shape) -> Iterator[Span]:
+        """For an array of that shape. Where several axes have one size, the first choice keeps each in its place."""
+        if len(shape) == len(self.shape) and not self.permutes:
+            yield tuple(axis for axis in self.whole if axis in self.rows or shape[axis] != 1)
         if self.permutes:
             yield from itertools.permutations(self.rows)
         for count in range(len(self.along), -1, -1):

@@ -117,11 +117,9 @@ def grow(graph: Graph, norm: Norm, frame: Frame, allows: Callable[[Step, bool], 
     while queue and len(patch.following) < _MOST_STEPS:
         _, step = heapq.heappop(queue)
         outside = [var for var in step.variables if not patch.makes(var)]
-        spans = [
-            span
-            for span in frame.spans_with_every_row()
-            if allows(step, True) and frame.input_spans(step, span) is not None
-        ]
+        shape = getattr(step.outputs[0].aval, "shape", ()) if step.outputs and allows(step, True) else None
+        options = () if shape is None else frame.spans_with_every_row(shape)
+        spans = [span for span in options if frame.input_spans(step, span) is not None]
         if spans and not any(map(depends_on_the_norm, outside)) and any(_join(patch, step, span) for span in spans):
             patch.following.add(step)
             _grow_backwards(patch, step, allows)

@@ -36,10 +36,12 @@ def refusal(call: Call) -> str | None:
         if tensor.dtype.name not in DTYPES:
             return f"it takes {', '.join(DTYPES)}, and {tensor.name} is {tensor.dtype} ({_USE_TRITON})"
     is_last = geometry.rows_are_contiguous and call.spec.axes[-1] - call.spec.axes[0] < len(call.spec.axes)
-    if not is_last or (call.width <= MAX_WIDTH and not all(t.is_wide for t in call.tensors.values())):
+    if not is_last:
         return f"it normalizes only the last axes, not {call.spec.axes} of {len(call.shape)} ({_USE_TRITON})"
     if call.width != 64 and (call.width % 128 or call.width > MAX_WIDTH):
         return f"it takes width 64 and multiples of 128 up to {MAX_WIDTH}, not {call.width} ({_USE_TRITON})"
+    if not all(t.is_wide for t in call.tensors.values()):
+        return f"it takes a parameter that is one number for a row only where it was asked for ({_USE_TRITON})"
 
     schedule = plans.schedule(call)
     # Mosaic GPU finds a tile with 64-bit offsets, but counts rows, and offsets within a tile, in 32 bits.

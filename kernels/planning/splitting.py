@@ -15,9 +15,9 @@ from fusednorm.kernels.ops.operands import Operand, Shape
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.ops.values import in_order
 
-_WIDEST_STRIDED = 1024  # About the most that a program holds, of rows that run across memory.
+WIDEST_STRIDED = 1024  # About the most that a program holds, of rows that run across memory.
 _WIDEST_WITH_COPIES = 16384  # Past it, a scale for each channel is too costly to copy out to a row's width.
-_WIDEST_IN_L2 = 2**17  # One such bf16 row for each of an H100's SMs is 33 MB, so its second reading is still cached.
+_WIDEST_LOOPED = 2**16  # Wider rows are seldom many, so one program for each would leave most SMs idle.
 _CHANNELS, _FEWEST_CHANNELS = 128, 8  # That a row with no channels of its own is cut into.
 FEW_PIXELS = 64  # With fewer, the partial sums outweigh an eighth of a bf16 tensor.
 
@@ -64,10 +64,10 @@ def _by_layout(call: Call) -> Split | None:
         is_grouped = inner == list(range(inner[0], rank)) and varying >= end
         return Split(start, end, pixels, rest // size, size) if is_grouped else None
     if rest > 1:
-        return Split(start, end, pixels, rest, 1) if pixels > _WIDEST_STRIDED and varying >= end else None
+        return Split(start, end, pixels, rest, 1) if pixels > WIDEST_STRIDED and varying >= end else None
     shared = math.prod(shape[start:varying])
     if varying < rank and shared >= FEW_PIXELS and pixels > _WIDEST_WITH_COPIES:
         return Split(start, varying, shared, 1, pixels // shared)
     channels = math.gcd(pixels, _CHANNELS)
-    is_huge = pixels > _WIDEST_IN_L2 and channels >= _FEWEST_CHANNELS
+    is_huge = pixels > _WIDEST_LOOPED and channels >= _FEWEST_CHANNELS
     return Split(start, None, pixels // channels, 1, channels) if is_huge else None

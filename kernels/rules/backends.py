@@ -149,11 +149,13 @@ def too_small(backend: Backend, call: Call) -> str | None:
 
 
 def xla_suffices(call: Call) -> str | None:
-    """A layer can't see its neighbours, and XLA would fuse them into a lone RMSNorm that nothing differentiates."""
+    """For a plain norm. A layer can't see its neighbours, which XLA would fuse into an undifferentiated RMSNorm."""
     spec = call.spec
     if spec.preferred or spec.needs_kernel or not call.region.plain or tuning.is_tuned(at_full_width(call)):
         return None
-    return defaults.too_few_pixels(call) or (None if spec.differentiated else defaults.xla_does_as_well(call))
+    if split_of(call):
+        return defaults.unsuited_layout(call)
+    return None if spec.differentiated else defaults.xla_does_as_well(call)
 
 
 def why_not(call: Call) -> str | None:

@@ -5,9 +5,10 @@ import math
 
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.ops.values import REDUCTIONS, in_order
-from fusednorm.kernels.planning.splitting import FEW_PIXELS, split_of
+from fusednorm.kernels.planning.splitting import FEW_PIXELS, WIDEST_STRIDED, split_of
 
 _WIDEST_ONE_PASS = 16384  # XLA holds rows up to this wide on the chip.
+_STRIDED_TILE_ROWS = 32  # That one program takes, of rows that run across memory.
 _LEAST_SHARING = 32  # Rows for each copy of a parameter, at which the copies and their gradients cost half a tensor.
 
 
@@ -25,20 +26,16 @@ def xla_does_as_well(call: Call) -> str | None:
     return None
 
 
-def too_few_pixels(call: Call) -> str | None:
-    split = split_of(call)
+def unsuited_layout(call: Call) -> str | None:
+    """Unless a call is split, a program takes whole rows. Unless it has channels, a parameter is as wide as a row."""
+    split, rows = split_of(call), math.prod(call.shape) // call.width
     if split and split.pixels < FEW_PIXELS:
         return f"its groups span {split.pixels} pixels, and under {FEW_PIXELS} the partial sums cost too much"
-    return None
-
-
-def unsuited_layout(call: Call) -> str | None:
-    """Of a region. Unless it is split, a program takes whole rows, and a parameter is copied out to their width."""
-    if split_of(call):
-        return too_few_pixels(call)
-    rows = math.prod(call.shape) // call.width
+    if split and split.first_channel_axis:
+        return None
     is_last = math.prod(call.shape[call.spec.axes[0] :]) == call.width
-    if call.width > (4 * _WIDEST_ONE_PASS if is_last else 1024) and rows < (1 if is_last else 32) * call.gpu.sm_count:
+    widest, fewest = (4 * _WIDEST_ONE_PASS, 1) if is_last else (WIDEST_STRIDED, _STRIDED_TILE_ROWS)
+    if not split and call.width > widest and rows < fewest * call.gpu.sm_count:
         return f"its {rows} rows of {call.width} are too few to fill the GPU"
     for parameter in (t for t in call.operands if t.is_parameter):
         own_rows = math.prod(size for axis, size in enumerate(parameter.shape) if axis not in call.spec.axes)

@@ -18,7 +18,7 @@ from fusednorm.kernels.ops import reference
 from fusednorm.kernels.ops.operands import Arrays, Operand, Shape
 from fusednorm.kernels.ops.regions import Region
 from fusednorm.kernels.ops.spec import Call, Operation, next_power_of_two
-from fusednorm.kernels.ops.values import Value, rewrite
+from fusednorm.kernels.ops.values import Value, constant, rewrite
 from fusednorm.kernels.planning.splitting import Split
 from fusednorm.kernels.triton_backend import launches, plans
 from fusednorm.kernels.triton_backend.codegen import statistics_apart
@@ -111,6 +111,11 @@ class Passes:
         plan = plans.staged(call, self._plan)
         self.launches.append(launches.persistent(call, plan, plans.formula_of(call), job, call.operands, self._slabs))
 
+    def _pixels_in_slabs(self) -> np.ndarray:
+        """The slabs take the tiles in turn."""
+        tiles = np.arange(0, self._split.pixels, self._plan.tile_rows)
+        return np.bincount(np.arange(tiles.size) % self._slabs, np.diff(tiles, append=self._split.pixels))
+
     def _sum_and_fold(self, reductions: Sequence[Value], early: Outputs) -> None:
         found = {value: self._for_each_row(next(self._names)) for value in reductions}
         terms = statistics_apart.terms(reductions, {value: t.name for value, t in found.items()})
@@ -122,12 +127,13 @@ class Passes:
         split, samples = self._split, self._samples
         shape = (*samples, split.groups, split.group_size * self._slabs)
         partial = {name: Operand(name, self._dtype, shape) for name in terms}
-        partial["pixels"] = Operand("pixels", self._dtype, (*(1 for _ in shape[1:]), shape[-1]), "parameter")
-        if means:
-            tiles = np.arange(0, split.pixels, self._plan.tile_rows)
-            in_slabs = np.bincount(np.arange(tiles.size) % self._slabs, np.diff(tiles, append=split.pixels))
-            self.constants["pixels"] = jnp.asarray(np.tile(in_slabs, split.group_size).astype(self._dtype))
         loads = {name: operand.loads[0] for name, operand in partial.items()}
+        in_slabs = self._pixels_in_slabs()
+        loads["pixels"] = constant(in_slabs[0])
+        if means and np.ptp(in_slabs):  # XLA would spend a launch on filling an array with one number.
+            partial["pixels"] = Operand("pixels", self._dtype, (*(1 for _ in shape[1:]), shape[-1]), "parameter")
+            (loads["pixels"],) = partial["pixels"].loads
+            self.constants["pixels"] = jnp.asarray(np.tile(in_slabs, split.group_size).astype(self._dtype))
         folded = statistics_apart.folded({value: t.name for value, t in found.items()}, loads, self._call.width)
         results = {t._replace(shape=(*shape[:-1], 1), broadcast=(len(shape) - 1,)): folded[v] for v, t in found.items()}
         fold = self._derived(list(partial.values()), results, shape)

@@ -23,6 +23,7 @@ def hard_cases():
                 marks = [pytest.mark.versions] * (name.startswith(("dtypes", "f16 overflow", "residual")))
                 # The Mosaic GPU interpreter takes seconds a case.
                 marks += [pytest.mark.slow] * (backend_name == "pallas-interpreted" and not marks)
+                marks += [pytest.mark.slow] * ("interpreted" in backend_name and case.width > 2**17)
                 yield pytest.param(backend, case, id=f"{backend_name}: {name}", marks=marks)
         if backend_name.endswith("-gpu"):
             for case in cases.LONG_LOOPS:

@@ -32,7 +32,7 @@ X = np.ones((2, 3, 8), np.float32)
         ({"dtype": jnp.int32}, ValueError, "dtype must be a floating dtype"),
         ({"dtype": "half float"}, ValueError, "dtype must be a floating dtype"),
         ({"scale": np.ones(8, np.complex64)}, ValueError, "a complex scale needs a complex result"),
-        ({"interpret": True, "axis": (0, 2)}, ValueError, r"adjacent axes, not \(0, 2\)"),
+        ({"interpret": True, "axis": (0, 2), "scale": X}, ValueError, r"adjacent axes, or .*, not \(0, 2\)"),
         ({"interpret": True, "x": X.astype(np.int32)}, ValueError, "integer or complex"),
         ({"interpret": True, "x": X.astype(jnp.float8_e4m3fn)}, ValueError, "x is float8_e4m3fn"),
     ],

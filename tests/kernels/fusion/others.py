@@ -75,4 +75,25 @@ def haiku(batch, tokens, width, dtype):
     return Model(model.apply, init, 2)
 
 
+def _diffusers(module, x, *others):
+    def init():
+        keys = jax.random.split(jax.random.key(0), 3)
+        arrays = [jax.random.normal(key, shape, module.dtype) for key, shape in zip(keys, (x, *others), strict=False)]
+        return module.init(keys[2], *arrays), *arrays
+
+    return Model(module.apply, init, 2)
+
+
+def unet_block(shape, channels, dtype):
+    from diffusers.models.resnet_flax import FlaxResnetBlock2D
+
+    return _diffusers(FlaxResnetBlock2D(shape[-1], channels, dtype=dtype), shape, (shape[0], 4 * channels))
+
+
+def vae_block(shape, channels, dtype):
+    from diffusers.models.vae_flax import FlaxResnetBlock2D
+
+    return _diffusers(FlaxResnetBlock2D(shape[-1], channels, dtype=dtype), shape)
+
+
 MODELS = {model.__name__: model for model in (llama, bert, equinox, haiku)}

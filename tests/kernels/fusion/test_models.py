@@ -145,3 +145,30 @@ def test_other_peoples_models_move_fewer_bytes(build):
     inference, step = before_and_after(model.apply, *jax.eval_shape(model.init))
     assert step[1].kernels == ["triton"] * 2 * model.norms
     assert step[1].bytes < step[0].bytes and inference[1].bytes <= 1.005 * inference[0].bytes
+
+
+@pytest.mark.others
+@pytest.mark.parametrize("build", [others.unet_block, others.vae_block])
+def test_diffusers_blocks_give_the_same_values(build):
+    model = build((2, 5, 7, 64), 96, jnp.float32)
+    arguments = jax.jit(model.init)()
+    got = run_on_kernels(with_gradients(fuse(model.apply, **INTERPRETED)), *arguments)
+    assert_close(got, jax.jit(with_gradients(model.apply))(*arguments), 1e-4, floor=1e-2)
+
+
+@pytest.mark.others
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize(
+    ("build", "shape", "channels"),
+    [
+        (others.unet_block, (8, 64, 64, 320), 320),
+        (others.unet_block, (8, 32, 32, 640), 1280),
+        (others.vae_block, (2, 256, 256, 128), 128),
+        (others.vae_block, (2, 128, 128, 512), 256),
+    ],
+)
+def test_diffusers_blocks_move_fewer_bytes(build, shape, channels, dtype):
+    model = build(shape, channels, dtype)
+    inference, step = before_and_after(model.apply, *jax.eval_shape(model.init))
+    assert step[1].kernels == ["triton"] * 6 * model.norms
+    assert step[1].bytes < step[0].bytes and inference[1].bytes <= inference[0].bytes

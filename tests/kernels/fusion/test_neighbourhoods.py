@@ -35,7 +35,7 @@ def failures(name, rows, width, run):
 
 
 def step_of(name, **backend):
-    return neighbourhoods.training_step(fuse(NEIGHBOURHOODS[name].function, **backend))
+    return neighbourhoods.training_step(NEIGHBOURHOODS[name].fused(**backend))
 
 
 @over(TRITON_KERNELS)
@@ -70,25 +70,25 @@ def test_a_triton_result_takes_the_memory_of_a_matmuls():
     assert jnp.allclose(program(*arrays).results, function(*arrays), atol=1e-4)
 
 
-def check_counts(name, rows, width):
+def check_counts(name, shape):
     place = NEIGHBOURHOODS[name]
-    types, fused = place.types(rows, width), fuse(place.function)
-    least, norms = place.least_bytes(types), 2 if name == "qkv_slices" else 1
+    types, fused = place.types_at(shape), place.fused()
+    least = place.least_bytes(types)
     forward = count(lambda arguments: fused(**arguments), types)
     step = count(step_of(name), types, jax.eval_shape(place.function, **types))
-    assert len(forward.launches) == norms or (name == "casts" and not forward.kernels)
+    assert len(forward.launches) == place.launches or (name == "casts" and not forward.kernels)
     assert 0.99 * least["forward"] <= forward.bytes <= 1.03 * least["forward"]
-    assert step.kernels == ["triton"] * 2 * norms
+    assert step.kernels == ["triton"] * 2 * place.launches
     # XLA joins the gradients of Q and K with V's, which moves them again.
     assert 0.99 * least["training"] <= step.bytes <= (1.4 if name == "qkv_slices" else 1.06) * least["training"]
     for call in place.calls(types, H100):
-        assert [kernel.spilled_bytes for kernel in triton_backend.compiled_kernels(call)] == [0], str(call)
+        assert {kernel.spilled_bytes for kernel in triton_backend.compiled_kernels(call)} == {0}, str(call)
 
 
 @pytest.mark.gpu_compiler
 @each("gate_before", "adaln", "rope_halves", "qkv_slices", also=("two_norms", "qkv_slices"))
 def test_counts(name):
-    check_counts(name, 16384, 4096)
+    check_counts(name, NEIGHBOURHOODS[name].shapes[0])
 
 
 @SLOW
@@ -97,4 +97,4 @@ def test_counts(name):
     ("name", "width"), [("gelu_after", 768), ("adaln", 1152), ("two_norms", 2560), ("gate_before", 5120)]
 )
 def test_counts_at_other_widths(name, width):
-    check_counts(name, 32764, width)
+    check_counts(name, (32764, width))
