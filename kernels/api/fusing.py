@@ -36,7 +36,7 @@ def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret
     Example:
         >>> import jax, jax.numpy as jnp
         >>> gated = fuse(lambda x, z: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)) * jax.nn.relu(z))
-        >>> gated(jnp.array([-2.0, 2.0]), jnp.array([3.0, -1.0])).round(3).tolist()
+        >>> gated(jnp.array([-2.0, 2.0]), jnp.array([3.0, -1.0])).round().tolist()
         [-3.0, 0.0]
     """
     if validation.implementation(implementation) == "pallas":

@@ -118,7 +118,7 @@ def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row) -> 
     variance = moments[1] - _abs_squared(moments[0])
     # A constant row leaves only the subtraction's rounding error, which could outweigh epsilon.
     is_noise = variance < moments[1] * _CANCELLED
-    return shift + moments[0], with_derivative_of(variance, jnp.where(is_noise, 0, variance))
+    return shift + moments[0], with_derivative_of(variance, lax.select(is_noise, jnp.zeros_like(variance), variance))
 
 
 class _Standardized(NamedTuple):
@@ -128,9 +128,14 @@ class _Standardized(NamedTuple):
     variance: jax.Array
 
 
+def _nan_if_infinite(variance: jax.Array) -> jax.Array:
+    """An overflow would otherwise give a row of zeros. With a `where`, XLA would not do an RMSNorm in one pass."""
+    return lax.rem(variance, jnp.finfo(variance.dtype).max)
+
+
 def _standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array) -> _Standardized:
     mean, variance = _moments(x, axes, how, row)
-    variance = jnp.where(variance < np.inf, variance, np.nan)  # An overflow would otherwise give a row of zeros.
+    variance = _nan_if_infinite(variance)
     if row.mask is None:
         rstd = lax.rsqrt(variance + epsilon)
     else:  # A row with nothing in it gives the bias.

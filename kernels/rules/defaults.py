@@ -17,7 +17,7 @@ def xla_does_as_well(call: Call) -> str | None:
     sums = [value for value in in_order(itertools.chain(*call.formulas.values())) if value.op in REDUCTIONS]
     how = sums[0].attribute if len(sums) == 1 else None
     is_one_sum = len(sums) == 1 and (how is None or not (how.center or how.native is not None))
-    is_last = math.prod(call.shape[call.spec.axes[0] :]) == call.width
+    is_last = call.spec.axes[-1] == len(call.shape) - 1 and call.shape[-1] == call.width
     is_plain = len(call.results) == 1 and not any(
         t.window or t.interleaved > 1 or t.pieces > 2 for t in call.tensors.values()
     )

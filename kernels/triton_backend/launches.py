@@ -234,6 +234,16 @@ class _Launcher:
         )
         return next(alike, None) if is_safe else None
 
+    def _may_contract(self) -> bool:
+        """Whether a product and a sum may become one instruction, which rounds once."""
+        call = self.call
+        # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
+        if call.kind == "backward" and any(each.maxima for each in plans.formula_of(call).rounds):
+            return False
+        # With one column each, threads would add their own exact product to another's rounded one, and so disagree.
+        is_vectorized = self.geometry.rows_are_contiguous and call.width % plans.vector_of(call) == 0
+        return is_vectorized or self.plan.blocks > 1 or not self.formula.rounds
+
     def launch(
         self, inputs: Sequence[Operand], outputs: Sequence[Operand], row_programs: int, column_programs: int = 1
     ) -> Launch:
@@ -274,10 +284,8 @@ class _Launcher:
         )
         text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups))
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
-        # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
-        finds_maximum = call.kind == "backward" and any(each.maxima for each in plans.formula_of(call).rounds)
         arrays = tuple(inputs), tuple(outputs)
-        options: dict[str, Any] = {"enable_fp_fusion": not finds_maximum}
+        options: dict[str, Any] = {"enable_fp_fusion": self._may_contract()}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:
             options["maxnreg"] = 255  # Or ptxas may spill a little to make room for programs that never come.
         return Launch(

@@ -26,9 +26,7 @@ X = normal((2, 5, 3, 12)) + 0.5
         {"num_groups": None, "group_size": 6, "epsilon": 0.1},
         {"num_groups": 1, "use_scale": False},
         {"num_groups": 12, "use_bias": False, "use_fast_variance": False},
-        {"num_groups": 2, "reduction_axes": (0, 1, 2, 3)},
-        {"num_groups": 2, "reduction_axes": (2, -1)},
-        {"num_groups": 2, "reduction_axes": -1},
+        {"num_groups": 2, "reduction_axes": (1, 2, 3)},
     ],
     ids=str,
 )
@@ -39,9 +37,19 @@ def test_it_is_flaxs_layer(api, arguments):
 
 
 @either_api
-@pytest.mark.parametrize("axes", [None, pytest.param((0, 1, 2, 3), marks=pytest.mark.slow)], ids=str)
-def test_the_kernels_take_the_activation(api, axes):
-    options = {"num_groups": 3, "reduction_axes": axes, **DISTINCT}
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (2, -1), -1], ids=str)
+def test_other_reduction_axes_are_linens(api, axes):
+    """Flax's NNX layer repeats its statistics along the wrong axis for these."""
+    backend = TRITON if axes == (2, -1) and api == "nnx" else {}
+    ours = build(api, "GroupNorm", X, num_groups=2, reduction_axes=axes, **backend)
+    flax = build("linen", "GroupNorm", X, fused=False, num_groups=2, reduction_axes=axes)
+    (y, (_, dx)), (want, (_, want_dx)) = (with_gradients(apply)(variables, X) for variables, apply in (ours, flax))
+    assert_close((y, dx), (want, want_dx))
+
+
+@either_api
+def test_the_kernels_take_the_activation(api):
+    options = {"num_groups": 3, **DISTINCT}
     variables, flax = build(api, "GroupNorm", X, fused=False, **options)
     _, ours = build(api, "GroupNorm", X, activation=nn.gelu, **options, **TRITON)
     assert "tanh" not in {equation.primitive.name for equation in support.equations(ours, variables, X)}

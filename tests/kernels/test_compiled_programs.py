@@ -39,6 +39,8 @@ def workloads():
         "per sample": Case((16, 4096, 1152), "bfloat16", param_shape=(16, 1, 1152), param_dtype="bfloat16"),
         "channels first": Case((128, 96, 56, 56), "bfloat16", axes=(1,)),
         "two axes": Case((8192, 32, 128), "bfloat16", axes=(1, 2)),
+        "two axes, RMSNorm": Case((8192, 32, 128), "bfloat16", center=False, axes=(1, 2)),
+        "a scale for each row": Case((128, 64, 4096), "bfloat16", param_shape=(1, 64, 1)),
     }.items():
         yield pytest.param(case, id=name)
 
@@ -46,13 +48,16 @@ def workloads():
 @pytest.mark.parametrize("case", list(workloads()))
 def test_launches_and_bytes(case):
     forward, structs, least = accuracy.forward(case), shapes.structs(case), shapes.least_bytes(case)
-    inference = count(forward, shapes.operands(structs))
+    inference = count(accuracy.forward(case, implementation="triton"), shapes.operands(structs))
+    default = count(forward, shapes.operands(structs))
     training = count(shapes.training_step(forward), structs)
     assert len(inference.launches) == 1 and inference.kernels == ["triton"]
+    assert default.kernels == ["triton"] * bool(case.center or case.residual or len(case.axes) > 1)
+    assert len(default.launches) == 1 or math.prod(case.shape) == case.width  # XLA takes two for one row.
     assert len(training.launches) <= 4 and training.kernels == ["triton"] * 2
     assert least["forward"] <= inference.bytes and least["training"] <= training.bytes
     if math.prod(case.shape) * 2 >= LARGE:
-        assert inference.bytes <= 1.03 * least["forward"]
+        assert max(inference.bytes, default.bytes) <= 1.03 * least["forward"]
         assert training.bytes <= 1.06 * least["training"]
 
 

@@ -70,12 +70,13 @@ def test_a_row_whose_squares_overflow_is_all_nan_and_alone(backend, center):
 )
 def test_magnitudes_over_the_whole_range(backend, center, dtype, bound):
     info, norm = jnp.finfo(dtype), jax.jit(norm_of(center, dtype="float32", **backend))
-    top = np.log2(float(info.max)) - 3
+    # XLA flushes f32's subnormals, so a row's differences must stay above them.
+    bottom, top = max(info.minexp + 10, np.finfo(np.float32).minexp + 24), np.log2(float(info.max)) - 3
 
     @seeded(3)
     @given(st.floats(0, 1))
     def check(offset):
-        powers = np.linspace(info.minexp + 10, top - 1, 16) + offset
+        powers = np.linspace(bottom, top - 1, 16) + offset
         x = (normal(16, 128) * 2.0 ** powers[:, None]).astype(info.dtype)
         y = np.asarray(norm(x))
         overflows = np.isnan(y).all(1) & ((np.float64(x) ** 2).sum(1) > 1e38)

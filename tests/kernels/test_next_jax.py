@@ -94,7 +94,6 @@ def test_each_back_end_names_the_jax_that_it_cannot_use(monkeypatch):
     call = shapes.calls(Case((2, 128)), H100)["forward"]
     found = [backends.load(name) for name in backends.BACKENDS]
     monkeypatch.setattr(importlib, "import_module", moved)
-    monkeypatch.setattr(found[0].support, "_import_fault", found[0].support._import_fault.__wrapped__)
     assert all(jax.__version__ in backend.missing(call) for backend in found)
 
 

@@ -17,7 +17,9 @@ FLOATS = ["bfloat16", "float16", "float32", "float64"]
 def norms(draw, widths, floats, any_axis):
     leading = draw(st.lists(st.integers(1, 5), min_size=1, max_size=2))
     trailing = draw(st.lists(st.sampled_from([2, 8, 19]), max_size=1)) if any_axis else []
-    shape = (*leading, draw(widths), *trailing)
+    width = draw(widths)
+    leading = [2] if trailing and width > 300 else leading  # The interpreter is slow on wide strided rows.
+    shape = (*leading, width, *trailing)
     axis = len(leading)
     center, dtype = draw(st.booleans()), draw(st.sampled_from(floats))
     residual = draw(st.sampled_from([None, dtype, "float32"]))

@@ -56,6 +56,7 @@ def on_two_sms(case):
         *on("triton pallas", Case((3, 128), "float16", promote_stats=False, x=lambda normal: 300 * normal)),
         *on("triton", Case((39, 1001), center=False), Case((3, 20000), "bfloat16", center=False)),
         *on("triton", Case((32, 3, 40), "bfloat16", center=False, axes=(0,))),
+        *on("triton", Case((3, 24, 12), axes=(1,)), Case((5, 13))),  # A thread has one column of a row.
         *on("pallas", Case((135, 64), "bfloat16", center=False)),
         *on("pallas", Case((7, 2176), "bfloat16", center=False, promote_stats=False)),
         *on(

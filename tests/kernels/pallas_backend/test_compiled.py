@@ -188,11 +188,12 @@ def test_without_triton_the_default_is_pallas(gpu):
     command = [
         sys.executable,
         "-W",
-        "error::RuntimeWarning",
+        "always::RuntimeWarning",
         "-m",
         "tests.kernels.pallas_backend.compile_elsewhere",
         gpu,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=500, cwd=ROOT)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("RuntimeWarning: ") == 1 and "Triton does not import" in done.stderr
     assert json.loads(done.stdout) == {"kernels": [["pallas", "pallas"]] * 3, "spilled_bytes": 0}

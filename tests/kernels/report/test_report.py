@@ -113,8 +113,8 @@ def test_a_row_split_over_devices_is_not_called_fused(caplog):
     assert not [record for record in caplog.records if record.name == "fusednorm"]
 
 
-def test_a_frozen_norm_is_not_called_fused():
-    (only,) = report(lambda x: rms(lax.stop_gradient(x)) * x, X).norms
+def test_a_norm_that_no_gradient_passes_is_not_called_fused():
+    (only,) = report(lambda pixels, w: rms(pixels / 255) @ w, X.update(dtype=jnp.uint8), np.ones((1024, 8), "f")).norms
     assert not only.fused and "no kernel" in only.reason
 
 
@@ -190,7 +190,6 @@ def test_missing_packages_give_the_install_command(monkeypatch):
         with pytest.raises(offline.NoGpuCompilerError, match=re.escape("pip install 'fusednorm[cost]'")):
             report(norm, X)
     monkeypatch.setitem(sys.modules, support._TOOLCHAIN, None)
-    monkeypatch.setattr(support, "_import_fault", support._import_fault.__wrapped__)
     monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
     with pytest.raises(offline.NoGpuCompilerError, match="pip install jax-triton"):
         report(norm, X)

@@ -95,8 +95,9 @@ def test_the_swap_costs_an_rms_block_no_bytes_in_inference(name):
 
 
 @on_cuda
-def test_past_the_width_limit_the_default_takes_the_reference():
-    assert kernels(backends.MAX_WIDTH) == ["triton"]
+def test_past_the_width_limit_only_a_row_that_can_be_split_has_kernels():
+    assert kernels(backends.MAX_WIDTH - 1) == ["triton"]
+    assert kernels(backends.MAX_WIDTH + 8) == ["triton"] * 3
     assert kernels(backends.MAX_WIDTH + 1) == []
 
 

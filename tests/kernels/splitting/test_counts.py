@@ -44,7 +44,8 @@ def test_group_norm_with_silu(function, shape):
     forward, step = both_phases(function, arguments)
     assert len(forward.launches) == len(forward.kernels) == 3 and 3 <= forward.bytes / tensor <= 3.1
     assert len(step.launches) <= 8 and len(step.kernels) == 6 and 8 <= step.bytes / tensor <= 8.25
-    calls = shapes.calls_in(jax.make_jaxpr(training(function))(arguments, arguments[1]), H100)
+    with jax.default_device(offline.devices()[0]):
+        calls = shapes.calls_in(jax.make_jaxpr(training(function))(arguments, arguments[1]), H100)
     kernels = [kernel for call in calls for kernel in triton_backend.compiled_kernels(backends.at_full_width(call))]
     assert [kernel.spilled_bytes for kernel in kernels] == [0] * 6
 

@@ -37,7 +37,7 @@ def blank_inputs(launch):
     [
         ({}, {"sizes": (8, 2)}, "out of bounds: load of element 5120 of x"),
         ({}, {"programs": 1}, "of y is never stored"),
-        ({"row_programs": launches.GridAxis(ONE, ONE, False)}, {}, "stored twice"),
+        ({"row_programs": launches.GridAxis(ONE, ONE, False, False)}, {}, "stored twice"),
         ({}, {"programs": 2**31}, "CUDA takes grids"),
         ({}, {"plan": plans.Plan(1, 1024, 1, warps=64)}, "CUDA takes up to 1024 threads"),
     ],

@@ -22,7 +22,7 @@ def rows_of(width, center):
 
 def check_counts(case, gpu):
     for call in shapes.calls(case, gpu).values():
-        plan = triton_backend.plan_for(call)
+        plan = launches.describe(call, triton_backend.plan_for(call))[-1].plan
         for kernel in triton_backend.compiled_kernels(call):
             stats = kernel_stats.analyse(kernel, gpu)
             assert kernel.spilled_bytes == 0, (str(call), plan)
