@@ -17,6 +17,7 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import traffic
+from tests.machine_code.support import BACKENDS
 from tests.transforms import TRANSFORMS
 
 pytestmark = pytest.mark.gpu_compiler
@@ -43,6 +44,13 @@ def workloads():
         "a scale for each row": Case((128, 64, 4096), "bfloat16", param_shape=(1, 64, 1)),
     }.items():
         yield pytest.param(case, id=name)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_small_batch_writes_one_row_of_partial_sums_for_each_sm(backend):
+    case = Case((1024, 4096), "bfloat16")
+    step = count(shapes.training_step(accuracy.forward(case, implementation=backend)), shapes.structs(case))
+    assert step.bytes - shapes.least_bytes(case)["training"] == 2 * 132 * 2 * 4096 * 4
 
 
 @pytest.mark.parametrize("case", list(workloads()))
