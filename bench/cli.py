@@ -14,6 +14,7 @@ from fusednorm.bench.timing import machine
 from fusednorm.bench.timing.budget import Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.ops.device import GPUS
 from fusednorm.kernels.planning import tuning
 
 _GPU_CHECK_SHARE, _CPU_CHECK_SHARE = 1 / 4, 1 / 2
@@ -23,7 +24,7 @@ _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130
 def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
     lines = [", ".join(f"{name} {version}" for name, version in machine.versions().items())]
     if options.command == "cost":
-        lines.append(f"Counted from code compiled for an {cost.GPUS[options.gpu].name}. These are not GPU timings.")
+        lines.append(f"Counted from code compiled for an {GPUS[options.gpu].name}. These are not GPU timings.")
     elif here.gpu:
         plans = len(tuning.stored(here.gpu))
         lines.append(f"{here.name}. Timer: {here.timer_name}. Tuned calls: {plans or 'none'}.")
@@ -60,7 +61,7 @@ def _dispatch(options: argparse.Namespace, chosen: Selection, here: Machine, out
     """Whether all is well."""
     match options.command:
         case "cost":
-            cost.run(chosen, cost.GPUS[options.gpu], out, options.short)
+            cost.run(chosen, GPUS[options.gpu], out, options.short)
             return all(row["status"] != "failed" for row in out.results.rows)
         case "tune":
             tune.run(chosen, here, out, Budget(options.budget or flags.TUNE_SECONDS))
@@ -88,7 +89,7 @@ def _run(arguments: list[str]) -> bool:
     if options.command == "cost":
         machine.use_only_cpu()
         here = machine.cpu()
-        description = here.describe() | {"compiled_for": cost.GPUS[options.gpu].name}
+        description = here.describe() | {"compiled_for": GPUS[options.gpu].name}
     else:
         here = machine.detect()
         description = here.describe()

@@ -13,6 +13,7 @@ from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.ops.device import GPUS
 from fusednorm.kernels.rules import backends
 
 PROGRAM = "fusednorm-bench"
@@ -114,9 +115,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         cost.IMPLEMENTATIONS,
         None,
     )
-    sub.add_argument(
-        "--gpu", type=str.upper, choices=list(cost.GPUS), default="H100", help="to compile for (default: H100)"
-    )
+    sub.add_argument("--gpu", type=str.upper, choices=list(GPUS), default="H100", help="to compile for (default: H100)")
     sub.add_argument(
         "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
     )

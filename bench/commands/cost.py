@@ -20,11 +20,9 @@ from fusednorm.bench.workloads.shapes import Forward
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import kernel_stats, traffic
-from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.rules import backends
 
-GPUS = {"A100": device.A100, "H100": device.H100, "B200": device.B200, "L40S": device.L40S}
 IMPLEMENTATIONS = (*OURS, "flax")
 _PHASES = ("forward", "training")
 _COMPILE_REPEATS = 3

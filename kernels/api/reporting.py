@@ -10,11 +10,9 @@ import numpy as np
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.fusing import fuse
 from fusednorm.kernels.api.normalize import run_spec
-from fusednorm.kernels.ops import device
+from fusednorm.kernels.ops.device import GPUS
 from fusednorm.kernels.report import comparing
 from fusednorm.kernels.report.findings import Report
-
-_GPUS = {"A100": device.A100, "H100": device.H100, "B200": device.B200, "L40S": device.L40S}
 
 
 def _name(fn: Any) -> str:
@@ -35,9 +33,9 @@ def report(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Report
         gpu: "A100", "H100", "B200" or "L40S" counts for that GPU. None is the local GPU, or else an H100.
     """
     validation.function(fn)
-    if gpu is not None and (not isinstance(gpu, str) or gpu.upper() not in _GPUS):
+    if gpu is not None and (not isinstance(gpu, str) or gpu.upper() not in GPUS):
         raise ValueError(
-            f"gpu must be one of {', '.join(map(repr, _GPUS))}, but got {gpu!r}. "
+            f"gpu must be one of {', '.join(map(repr, GPUS))}, but got {gpu!r}. "
             "Leave it unset for the local GPU, or an H100 if there is none."
         )
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
@@ -45,4 +43,4 @@ def report(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Report
     while getattr(fn, "__code__", None) is fuse(_name).__code__:  # As a decorator, `fuse` leaves no other name for it.
         fn = fn.__wrapped__  # type: ignore[attr-defined]
     spec = run_spec((), np.dtype("float32"), None, False)
-    return comparing.compare(_name(fn), fn, args, _GPUS[gpu.upper()] if gpu else None, spec)
+    return comparing.compare(_name(fn), fn, args, GPUS[gpu.upper()] if gpu else None, spec)

@@ -10,39 +10,10 @@ from fusednorm.kernels.fusion.graph import ALONG_THE_ROW, REARRANGEMENTS, Graph,
 from fusednorm.kernels.fusion.growing import Patch
 
 # Besides elementwise steps and views. Anything else reads its operands from memory, and writes its results there.
-_FUSED_BY_XLA = (
-    *ALONG_THE_ROW,
-    *REARRANGEMENTS,
-    *[
-        "transpose",
-        "gather",
-        "pad",
-        "iota",
-        "dynamic_slice",
-        "sin",
-        "cos",
-        "reduce_min",
-        "random_bits",
-        "bitcast_convert_type",
-    ],
-    *[
-        "convert_element_type",
-        "select_n",
-        "add",
-        "sub",
-        "mul",
-        "eq",
-        "ne",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "and",
-        "or",
-        "xor",
-        "shift_right_logical",
-    ],
-)
+_MOVES = "transpose gather pad iota dynamic_slice random_bits bitcast_convert_type"
+_NOT_IN_REGIONS = "sin cos reduce_min shift_right_logical"
+_ON_INTEGERS = "convert_element_type select_n add sub mul eq ne lt le gt ge and or xor"
+_FUSED_BY_XLA = {*ALONG_THE_ROW, *REARRANGEMENTS, *f"{_MOVES} {_NOT_IN_REGIONS} {_ON_INTEGERS}".split()}
 
 
 def stored(patch: Patch) -> list[Var]:

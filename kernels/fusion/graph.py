@@ -20,6 +20,7 @@ ALONG_THE_ROW = ("reduce_sum", "reduce_max")
 SLICES = ("slice", "split", "unstack")
 REARRANGEMENTS = (*SLICES, "concatenate", "stack", "rev", "tile")
 OWN_NORM = "fusednorm_forward"
+_LIBRARY_FUNCTIONS = ("_var", "_std", "norm", "standardize", "_mean", "_reduce_sum", "vector_norm")
 
 
 @dataclasses.dataclass(eq=False)
@@ -183,9 +184,6 @@ class Graph:
     def as_jaxpr(self) -> Any:
         equations = [step.rebuilt() for step in in_order(self.steps - {self.end})]
         return jaxprs.with_body(self._jaxpr, equations, self.end.inputs)
-
-
-_LIBRARY_FUNCTIONS = ("_var", "_std", "norm", "standardize", "_mean", "_reduce_sum", "vector_norm")
 
 
 def _reached(

@@ -10,52 +10,52 @@ import numpy as np
 from flax import nnx
 
 
-class _Tree:
+class Tree:
     """A pytree, with its arrays apart from the rest."""
 
-    def __init__(self, tree: Any, is_array: Callable[[Any], bool]) -> None:
+    def __init__(self, tree: Any, is_traced: Callable[[Any], bool]) -> None:
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(tree)
-        self.arrays = [leaf for leaf in leaves if is_array(leaf)]
-        self._others = {index: leaf for index, leaf in enumerate(leaves) if not is_array(leaf)}
+        self.arrays = [leaf for leaf in leaves if is_traced(leaf)]
+        self._others = {index: leaf for index, leaf in enumerate(leaves) if not is_traced(leaf)}
 
     def filled(self, arrays: Any) -> Any:
         given, count = iter(arrays), self._structure.num_leaves
         return self._structure.unflatten([self._others[i] if i in self._others else next(given) for i in range(count)])
 
 
-def _is_array(leaf: Any) -> bool:
+def is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU")
 
 
-def _is_nnx(value: Any) -> bool:
+def is_nnx(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
-def _unbound(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple, dict[str, Any]]:
+def unbound(function: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[Callable[..., Any], tuple, dict[str, Any]]:
     """The same call, with any NNX object that the function holds among its arguments."""
     if isinstance(function, functools.partial):
-        inner, more, keywords = _unbound(function.func, function.args, function.keywords)
-        if any(map(_is_nnx, _nnx_leaves((more, keywords))[0])):
+        inner, more, keywords = unbound(function.func, function.args, function.keywords)
+        if any(map(is_nnx, nnx_leaves((more, keywords))[0])):
             return inner, (*more, *args), keywords | kwargs
-    if inspect.ismethod(function) and _is_nnx(function.__self__):
+    if inspect.ismethod(function) and is_nnx(function.__self__):
         return function.__func__, (function.__self__, *args), kwargs
-    return (type(function).__call__, (function, *args), kwargs) if _is_nnx(function) else (function, args, kwargs)
+    return (type(function).__call__, (function, *args), kwargs) if is_nnx(function) else (function, args, kwargs)
 
 
-def _nnx_leaves(tree: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten(tree, is_leaf=_is_nnx)
+def nnx_leaves(tree: Any) -> tuple[list[Any], Any]:
+    return jax.tree.flatten(tree, is_leaf=is_nnx)
 
 
 class Traced:
     """As a pytree, an NNX object would lose what the function changes in it, so it is split, merged and updated."""
 
     def __init__(self, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
-        function, args, kwargs = _unbound(function, args, kwargs)
-        leaves, structure = _nnx_leaves((args, kwargs))
-        self._objects = {index: leaf for index, leaf in enumerate(leaves) if _is_nnx(leaf)}
+        function, args, kwargs = unbound(function, args, kwargs)
+        leaves, structure = nnx_leaves((args, kwargs))
+        self._objects = {index: leaf for index, leaf in enumerate(leaves) if is_nnx(leaf)}
         graph, state = nnx.split(self._objects, graph=True)
-        inputs = _Tree((state, [None if _is_nnx(leaf) else leaf for leaf in leaves]), _is_array)
+        inputs = Tree((state, [None if is_nnx(leaf) else leaf for leaf in leaves]), is_array)
 
         def flat(*arrays: jax.Array) -> list[jax.Array]:
             state, leaves = inputs.filled(arrays)
@@ -70,7 +70,7 @@ class Traced:
                 for path, v in after
                 if list(map(id, jax.tree.leaves(v))) != list(map(id, before.get(path, [None])))
             ]
-            self._outputs = _Tree((result, nnx.from_flat_state(changed)), lambda leaf: isinstance(leaf, jax.Array))
+            self._outputs = Tree((result, nnx.from_flat_state(changed)), lambda leaf: isinstance(leaf, jax.Array))
             return self._outputs.arrays
 
         self._arrays = inputs.arrays

@@ -33,6 +33,7 @@ A100 = Gpu("NVIDIA A100-SXM4-80GB", 80, 108)
 H100 = Gpu("NVIDIA H100 80GB HBM3", 90, 132)
 B200 = Gpu("NVIDIA B200", 100, 148)
 L40S = Gpu("NVIDIA L40S", 89, 142)
+GPUS = {"A100": A100, "H100": H100, "B200": B200, "L40S": L40S}
 
 # An H100 with few SMs, so that small inputs go round the persistent loops.
 INTERPRETED = Gpu("interpreter", 90, 2)

@@ -8,8 +8,8 @@ compute dtype, and a cast is a `round`. Besides the elementwise operations of `l
 | `load`, `constant` | | A piece of an operand, or a number |
 | `round` | x | To the dtype in `attribute`. Derivatives see the rounded value. |
 | `round_forward` | x | The same, but derivatives see x |
+| `cast` | x | As `round`, and tangents are rounded too, as in a user's cast to 8 bits |
 | `select`, `max2`, `min2` | | `jnp.where`, `jnp.maximum`, `jnp.minimum` |
-| `cast` | x | The same, and tangents are rounded too, as in a user's cast to 8 bits |
 | `slopes` | y, then x and dy/dx in pairs | y, with the derivative of a `custom_jvp` |
 | `sum`, `max`, `mean` | pieces | Along the row |
 | `norm` | epsilon, pieces | The statistics of one of our own norms, for those below |

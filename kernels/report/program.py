@@ -11,7 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from fusednorm.kernels.fusion import fusing
 from fusednorm.kernels.fusion.rewriting import FoundNorm
-from fusednorm.kernels.fusion.tracing import _is_array, _is_nnx, _nnx_leaves, _Tree, _unbound
+from fusednorm.kernels.fusion.tracing import Tree, is_array, is_nnx, nnx_leaves, unbound
 from fusednorm.kernels.ops.spec import Spec
 
 
@@ -57,16 +57,16 @@ class Program:
 
 
 def _is_input(leaf: Any) -> bool:
-    return _is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
+    return is_array(leaf) or isinstance(leaf, jax.ShapeDtypeStruct)
 
 
 class Call:
     """The function gets copies of any NNX objects, so that the user's own don't change."""
 
     def __init__(self, function: Callable[..., Any], args: tuple) -> None:
-        leaves, self._structure = _nnx_leaves(_unbound(function, args, {}))  # In Equinox a function is a pytree too.
-        self._graph, state = nnx.split({i: leaf for i, leaf in enumerate(leaves) if _is_nnx(leaf)}, graph=True)
-        self._inputs = _Tree((state, [None if _is_nnx(leaf) else leaf for leaf in leaves]), _is_input)
+        leaves, self._structure = nnx_leaves(unbound(function, args, {}))  # In Equinox a function is a pytree too.
+        self._graph, state = nnx.split({i: leaf for i, leaf in enumerate(leaves) if is_nnx(leaf)}, graph=True)
+        self._inputs = Tree((state, [None if is_nnx(leaf) else leaf for leaf in leaves]), _is_input)
         self.arrays = self._inputs.arrays
 
     def traced(self) -> Program:
@@ -74,9 +74,9 @@ class Call:
             state, leaves = self._inputs.filled(arrays)
             objects = nnx.merge(self._graph, state)
             function, args, kwargs = self._structure.unflatten([objects.get(i, leaf) for i, leaf in enumerate(leaves)])
-            results = _Tree(function(*args, **kwargs), _is_array).arrays
+            results = Tree(function(*args, **kwargs), is_array).arrays
             old = set(map(id, arrays))
-            return results, _Tree(nnx.state(objects, graph=True), lambda x: _is_array(x) and id(x) not in old).arrays
+            return results, Tree(nnx.state(objects, graph=True), lambda x: is_array(x) and id(x) not in old).arrays
 
         jaxpr, (results, _) = jax.make_jaxpr(flat, return_shape=True)(*self.arrays)
         return Program(jaxpr, len(results))

@@ -90,5 +90,4 @@ def test_a_layers_real_activations_through_the_generated_kernels():
         pairs = zip(jax.tree.leaves(results[1]), jax.tree.leaves(truth[1]), strict=True)
         return np.array([np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in pairs])
 
-    print(errors(got), errors(plain))
     assert np.all(errors(got) <= 1.5 * errors(plain)) and errors(plain).max() < 0.1
