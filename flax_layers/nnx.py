@@ -218,6 +218,11 @@ class FusedGroupNorm(GroupNorm):
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:
         x, (scale, bias) = validation.array("x", x), (None if v is None else v[...] for v in (self.scale, self.bias))
+        if x.shape[-1:] != (self.num_groups * self.group_size,):
+            raise ValueError(
+                f"x must have the layer's {self.num_groups * self.group_size} channels on its last axis, but has shape "
+                f"{x.shape}. Build the layer with that many features, or move the channels last."
+            )
         if self.promote_dtype is not dtypes.promote_dtype:
             x, scale, bias = self.promote_dtype((x, scale, bias), dtype=self.dtype)
         return layer.apply_to_groups(self, x, scale, bias, mask, num_groups=self.num_groups)

@@ -6,9 +6,9 @@ from typing import Any, TypeVar, cast, overload
 
 import numpy as np
 
+from fusednorm.kernels import fusion
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
-from fusednorm.kernels.fusion import fusing
 from fusednorm.kernels.ops import device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,8 +55,8 @@ def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret
         spec = run_spec((), np.dtype("float32"), implementation, interpret)
         if has_run and not spec.needs_kernel and device.target() is None:
             return fn(*args, **kwargs)  # The first call gave any warnings, and here there is nothing to gain.
-        result, found = fusing.call(fn, args, kwargs, spec)
-        fusing.announce(fn, found)
+        result, found = fusion.call(fn, args, kwargs, spec)
+        fusion.announce(fn, found)
         has_run = True
         return result
 

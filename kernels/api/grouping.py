@@ -58,6 +58,7 @@ def normalize_groups(
     (last,) = validation.axes(-1, x.shape)
     groups = group_count(x.shape[-1], num_groups, group_size)
     check_activation(activation)
+    validation.not_a_shape(scale, x.shape[-1:])
 
     def grouped(array: jax.Array) -> jax.Array:
         is_shared = array.shape[-1] != x.shape[-1]

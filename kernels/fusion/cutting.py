@@ -40,25 +40,25 @@ def _is_only_broadcast(patch: Patch, step: Step) -> bool:
     return not any(patch.is_activation(var) and not patch.makes(var) for each in above for var in each.variables)
 
 
-def _xla_fuses(step: Step | None) -> bool:
+def xla_fuses(step: Step | None) -> bool:
     return step is not None and (step.is_elementwise or step.is_view or step.name in _FUSED_BY_XLA)
 
 
-def _memory(graph: Graph, var: Var) -> Var:
+def memory_of(graph: Graph, var: Var) -> Var:
     while (step := graph.producer.get(var)) and step.is_reshape and step.variables:
         var = step.inputs[0]
     return var
 
 
-def _readers(graph: Graph, var: Var) -> Iterator[Step]:
+def readers_of(graph: Graph, var: Var) -> Iterator[Step]:
     for user in graph.users[var]:
-        yield from _readers(graph, user.outputs[0]) if user.is_reshape else [user]
+        yield from readers_of(graph, user.outputs[0]) if user.is_reshape else [user]
 
 
 def is_spare(patch: Patch, var: Var, still_needed: set[Step]) -> bool:
     """Whether it is a matmul's result that only the region reads. Otherwise XLA might have to copy it first."""
-    memory = _memory(patch.graph, var)
-    maker, readers = patch.graph.producer.get(memory), set(_readers(patch.graph, memory))
+    memory = memory_of(patch.graph, var)
+    maker, readers = patch.graph.producer.get(memory), set(readers_of(patch.graph, memory))
     return (
         maker is not None
         and maker.name in ("dot_general", "conv_general_dilated")
@@ -68,7 +68,7 @@ def is_spare(patch: Patch, var: Var, still_needed: set[Step]) -> bool:
 
 def _folds_into_its_reader(graph: Graph, var: Var) -> bool:
     """Whether this is a matmul's result, which is only added to an array of its size."""
-    step, readers = graph.producer.get(var), list(_readers(graph, var))
+    step, readers = graph.producer.get(var), list(readers_of(graph, var))
     if step is None or step.name != "dot_general" or [reader.name for reader in readers] != ["add"]:
         return False
     return all(atom.aval.size == var.aval.size for atom in readers[0].inputs)
@@ -77,17 +77,17 @@ def _folds_into_its_reader(graph: Graph, var: Var) -> bool:
 def _bytes(patch: Patch, largest: Patch, arrays: dict[Var, int]) -> int:
     """For one row, of what the largest region touches."""
     graph = patch.graph
-    written = {_memory(graph, var) for var in stored(patch)}
-    read = {_memory(graph, var) for var in patch.leaves}
+    written = {memory_of(graph, var) for var in stored(patch)}
+    read = {memory_of(graph, var) for var in patch.leaves}
     moved = 0
     for var, size in arrays.items():
-        readers = [step for step in _readers(graph, var) if step not in patch.steps]
-        made_by_xla = not patch.makes(var) and _xla_fuses(graph.producer.get(var))
-        in_memory = var in written or var in read or not all(map(_xla_fuses, readers))
+        readers = [step for step in readers_of(graph, var) if step not in patch.steps]
+        made_by_xla = not patch.makes(var) and xla_fuses(graph.producer.get(var))
+        in_memory = var in written or var in read or not all(map(xla_fuses, readers))
         in_memory |= not made_by_xla and not patch.makes(var)
         if var not in read and _folds_into_its_reader(graph, var):
             continue
-        moved += size * (in_memory + (var in read) + (in_memory and any(map(_xla_fuses, readers))))
+        moved += size * (in_memory + (var in read) + (in_memory and any(map(xla_fuses, readers))))
     return moved
 
 
@@ -96,7 +96,7 @@ def cut(largest: Patch) -> Patch:
     graph, frame, norm = largest.graph, largest.frame, largest.norm
     variables = [*largest.leaves, *(var for step in largest.steps for var in step.outputs)]
     large = [var for var in variables if largest.is_activation(var)]
-    arrays = {_memory(graph, var): frame.columns(var, frame.whole) * var.aval.dtype.itemsize for var in large}
+    arrays = {memory_of(graph, var): frame.columns(var, frame.whole) * var.aval.dtype.itemsize for var in large}
     needed = graph.ancestors([norm.scaling], largest.following.__contains__)
     best, least = largest, _bytes(largest, largest, arrays)
     while True:

@@ -144,6 +144,8 @@ def _with_slopes(equation: Any, orders: int) -> Value:
     terms = [_read(equation.params["call_jaxpr"], arguments, orders)]
     inputs = [Var(atom.aval) for atom in equation.invars]
     function = jaxprs.as_function([equation.replace(invars=inputs)], inputs, [output])
+    if orders == _ORDERS:  # This raises unless the rule is linear in its tangents, and so has slopes.
+        jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs)[1](function(*xs)))(*(var.aval for var in inputs))
     for index, argument in enumerate(arguments if orders else ()):
 
         def slope(*xs: jax.Array, i: int = index) -> jax.Array:

@@ -5,6 +5,7 @@ user's own arithmetic runs, so no spelling can be misread.
 """
 
 import collections
+import pathlib
 import re
 from typing import NamedTuple
 
@@ -17,6 +18,10 @@ from fusednorm.kernels.fusion.graph import OWN_NORM, Atom, Graph, Step, Var, in_
 _MOST_STEPS = 64  # Between a sum and the scaling. The longest spelling that we know takes 15.
 _TRANSFORMS = re.compile(r"\b(?:jvp|transpose|vmap)\(|\)")
 
+# So that a norm of ours is named after the user's line, and not after ours.
+for _folder in ("kernels", "flax_layers"):
+    source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[2] / _folder))
+
 
 class Norm(NamedTuple):
     seed: Step  # The sum of squares, or a norm of ours.
@@ -28,6 +33,14 @@ class Norm(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.seed.inputs[0].aval.shape
+
+    @property
+    def given_shape(self) -> tuple[int, ...]:
+        """As the user has it, before any split into groups."""
+        if self.seed.name != OWN_NORM:
+            return self.x.aval.shape if self.kind == "group_norm" else self.shape
+        is_grouped = self.seed.params["op"].region.name == "group_norm"
+        return (*self.shape[:-2], self.shape[-2] * self.shape[-1]) if is_grouped else self.shape
 
     @property
     def kind(self) -> str:
@@ -107,7 +120,7 @@ def _scaling(graph: Graph, seed: Step, squared: Var) -> tuple[Step, Var] | None:
                         return user, var
             if _passes_rows(user):
                 seen.add(user)
-                pending.append((user, has_root or _exponent(graph, user) in (0.5, -0.5)))
+                pending.append((user, has_root or user.name == "log" or _exponent(graph, user) in (0.5, -0.5)))
     return None
 
 
@@ -117,7 +130,7 @@ def _uncentered(graph: Graph, var: Var) -> tuple[Var, bool]:
     while (step := graph.producer.get(var)) and not isinstance(step.inputs[0] if step.inputs else Literal, Literal):
         if step.name == "sub" and not center and step.inputs[0].aval.size == var.aval.size:
             above = graph.ancestors(
-                graph.producers(step)[-1:], lambda s: s.outputs[0].aval.size < step.outputs[0].aval.size or s.is_view
+                graph.producers(step)[-1:], lambda s: s.outputs[0].aval.size != step.outputs[0].aval.size or s.is_view
             )
             center = any(s.name == "reduce_sum" for s in above)
             if not center and _constant(graph, step.inputs[1]) != 0:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator
 
 from fusednorm.kernels.fusion.elementwise import FLOATS, can_hold
-from fusednorm.kernels.fusion.graph import ALONG_THE_ROW, OWN_NORM, REARRANGEMENTS, Atom, Step
+from fusednorm.kernels.fusion.graph import ALONG_THE_ROW, OWN_NORM, REARRANGEMENTS, SLICES, Atom, Step
 from fusednorm.kernels.ops.operands import Shape
 
 Span = tuple[int, ...]
@@ -77,18 +77,22 @@ class Frame:
         return (*shape[:-1], shape[-1] * self.columns(atom, span))
 
     def spans_with_every_row(self, shape: Shape) -> Iterator[Span]:
-        """For an array of that shape. Where several axes have one size, the first choice keeps each in its place."""
+        """For an array of that shape. Among axes of one size, it prefers those in their own places, then the last."""
         if len(shape) == len(self.shape) and not self.permutes:
             yield tuple(axis for axis in self.whole if axis in self.rows or shape[axis] != 1)
         if self.permutes:
             yield from itertools.permutations(self.rows)
-        for count in range(len(self.along), -1, -1):
-            yield from (tuple(sorted(self.rows + part)) for part in itertools.combinations(self.along, count))
+        counts = range(len(self.along), -1, -1)
+        parts = [part for count in counts for part in itertools.combinations(self.along, count)]
+        for part in sorted(parts, key=lambda part: part != self.along[len(self.along) - len(part) :]):
+            yield tuple(sorted(self.rows + part))
 
     def input_spans(self, step: Step, span: Span) -> list[Span] | None:
         """For a step whose outputs have that span. None if a region can't hold it."""
         layouts = [self.layout(var, span) for var in step.outputs]
         if not layouts or None in layouts or not can_hold(step.outputs):
+            return None
+        if step.name not in SLICES and step.outputs[0].aval.size == 0:
             return None
         spans = self._unchecked(step, span, layouts[0] or [])
         if spans is None or any(self.layout(atom, s) is None for atom, s in zip(step.inputs, spans, strict=True)):
@@ -120,8 +124,13 @@ class Frame:
             return [whole] if summed and self._is_the_row(step.params["axes"], summed, whole) else None
         if step.name in REARRANGEMENTS and self.is_elastic:
             places = [self._row_dimensions(atom, span) for atom in (*step.inputs, *step.outputs)]
-            reverses_rows = any(layout[d][0] for d in step.params["dimensions"]) if step.name == "rev" else False
-            return [span] * len(step.inputs) if places.count(places[0]) == len(places) and not reverses_rows else None
+            if places.count(places[0]) != len(places):
+                return None
+            # Sizes alone can't tell these from steps on the rows.
+            moved = step.params["dimensions"] if step.name == "rev" else ()
+            moved = (step.params["axis"],) if step.name in ("stack", "unstack") else moved
+            moves_rows = any(dimension <= index for dimension in moved for index, _, _ in places[0] or ())
+            return None if moves_rows else [span] * len(step.inputs)
         return None
 
     def _row_dimensions(self, atom: Atom, span: Span) -> list[tuple[int, Span, int]] | None:

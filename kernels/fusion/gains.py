@@ -49,13 +49,8 @@ def no_kernel(replacement: Replacement) -> str | None:
 
 
 def none_undifferentiated(replacement: Replacement) -> str | None:
-    op = replacement.op
-    call = op.call(replacement.operand_types, device.INTERPRETED)
-    return (
-        None
-        if op.spec.needs_kernel
-        else defaults.xla_does_as_well(call) or backends.too_small(backends.load("triton"), call)
-    )
+    call = replacement.op.call(replacement.operand_types, device.INTERPRETED)
+    return defaults.xla_does_as_well(call) or backends.too_small(backends.load("triton"), call)
 
 
 def of_own_norm(step: Step) -> tuple[str | None, str | None]:

@@ -8,6 +8,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Literal
 
@@ -79,6 +82,24 @@ def _can_inline(equation: JaxprEqn) -> bool:
     return not (placed or options or inner.constvars or equation.effects or jaxprs.has_directions(equation))
 
 
+def _as_sum_of_squares(equation: Any, inputs: list[Atom]) -> Any:
+    """The jaxpr for a product of each row with itself, as `einsum` and `vecdot` write it, or None."""
+    if equation.primitive.name != "dot_general" or inputs[0] is not inputs[1]:
+        return None
+    ((summed, also_summed), (kept, also_kept)), x = equation.params["dimension_numbers"], inputs[0].aval
+    result = equation.outvars[0].aval
+    is_by_row = summed == also_summed and kept == also_kept == tuple(a for a in range(x.ndim) if a not in summed)
+    if not is_by_row or not {x.dtype.name, result.dtype.name} <= set(elementwise.FLOATS):
+        return None
+
+    def squares(x: jax.Array) -> jax.Array:
+        return jnp.square(x.astype(jnp.promote_types(x.dtype, np.float32))).sum(summed).astype(result.dtype)
+
+    with equation.ctx.manager, jaxprs.tracking_variation([x]), jax.numpy_dtype_promotion("standard"):
+        jaxpr = jax.make_jaxpr(squares)(x)
+    return jaxprs.opened(jaxpr) if jaxpr.out_avals == [result] else None
+
+
 class Graph:
     def __init__(self, jaxpr: Any) -> None:
         self._jaxpr, self._positions = jaxpr, itertools.count()
@@ -107,12 +128,15 @@ class Graph:
             inputs = read(equation.invars)
             if call is not None:  # The caller's source is the user's, and JAX's own functions are traced only once.
                 names = call.source_info.name_stack + equation.source_info.name_stack
-                source = equation.source_info if call.params["name"] not in _LIBRARY_FUNCTIONS else call.source_info
+                is_jaxs = call.primitive.name != "jit" or call.params["name"] in _LIBRARY_FUNCTIONS
+                source = call.source_info if is_jaxs else equation.source_info
                 equation = equation.replace(source_info=source.replace(name_stack=names))
             if _can_inline(equation):
                 inner = jaxprs.opened(equation.params["jaxpr"])
                 name = function if function in elementwise.ACTIVATIONS else equation.params["name"]
                 outputs = self._add(inner, dict(zip(inner.invars, inputs, strict=True)), equation, name)
+            elif inner := _as_sum_of_squares(equation, inputs):
+                outputs = self._add(inner, {inner.invars[0]: inputs[0]}, equation, function)
             else:
                 outputs = self._step(equation, inputs, function)
             atoms.update(zip(equation.outvars, outputs, strict=True))
@@ -127,7 +151,9 @@ class Graph:
             equation, inputs, [core.Var(var.aval) for var in equation.outvars], (next(self._positions),), function
         )
         if step.name != "custom_jvp_call" and (step.is_view or step.is_elementwise or step.name in ALONG_THE_ROW):
-            atoms = [(repr(atom.val), atom.aval) if isinstance(atom, Literal) else atom for atom in inputs]
+            atoms = [
+                (np.asarray(atom.val).tobytes(), atom.aval) if isinstance(atom, Literal) else atom for atom in inputs
+            ]
             key = (step.name, repr(step.params), step.outputs[0].aval, *atoms)
             if key in self._seen:
                 return self._seen[key]

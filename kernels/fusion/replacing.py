@@ -68,7 +68,7 @@ class Replacement:
         self.handed_back = [
             var
             for var, t in operands.items()
-            if t.is_activation
+            if patch.is_activation(var)
             and not t.window
             and jnp.issubdtype(t.dtype, jnp.floating)
             and graph.users[var] & self.users

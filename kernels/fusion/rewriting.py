@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusednorm.kernels.compat import jaxprs
-from fusednorm.kernels.fusion import building, cutting, finding, gains, growing
+from fusednorm.kernels.fusion import boundaries, building, cutting, finding, gains, growing
 from fusednorm.kernels.fusion.finding import Norm
 from fusednorm.kernels.fusion.frames import Frame
 from fusednorm.kernels.fusion.graph import OWN_NORM, REARRANGEMENTS, Graph, Step, in_order
@@ -110,8 +110,8 @@ class Rewriter:
         def record(each: Norm, reason: str | None, **fields: Any) -> None:
             name = "/".join((*place.path, *finding.path_of(each.seed))) or finding.source_line(each.seed)
             fields.setdefault("fused", False)
-            shape = (*each.shape[:-2], each.shape[-2] * each.shape[-1]) if each.kind == "group_norm" else each.shape
-            done[each.seed] = FoundNorm(name, shape, each.x.aval.dtype, reason=reason or "", kind=each.kind, **fields)
+            about = name, each.given_shape, each.x.aval.dtype
+            done[each.seed] = FoundNorm(*about, reason=reason or "", kind=each.kind, **fields)
 
         def leave(reason: str) -> bool:
             if norm.seed.name == OWN_NORM and reason != DIFFERENTIATED:  # It is a kernel by itself.
@@ -136,8 +136,12 @@ class Rewriter:
             return leave("it has no neighbours")
         if reason := gains.no_kernel(replacement):
             return leave(reason)
-        in_inference = gains.none_undifferentiated(replacement)
-        if (key := replacement.key) not in self._equations:
+        in_inference = None
+        if not self._spec.needs_kernel:
+            if reason := boundaries.lose_in_training(patch, has_neighbours=bool(before or after or inside[1:])):
+                return leave(reason)
+            in_inference = gains.none_undifferentiated(replacement) or boundaries.lose_in_inference(patch, len(inside))
+        if (key := (replacement.key, not in_inference)) not in self._equations:
             try:
                 self._equations[key] = replacement.equation(not in_inference, dict(place.axis_sizes))
             except Exception as error:

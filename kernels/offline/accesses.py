@@ -77,7 +77,7 @@ def _alone(computation: Computation, launch: Instruction) -> Computation:
 
 
 def bytes_moved(module: Module, computation: Computation, launch: Instruction) -> int:
-    if launch.opcode == "fusion":
+    if launch.opcode in ("fusion", "fusion-start"):
         inside, operands = module.computations[launch.callees("calls")[0]], launch.operands
     else:
         inside = _alone(computation, launch)

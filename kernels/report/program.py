@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend.core import jaxpr_as_fun
 
-from fusednorm.kernels.fusion import fusing
+from fusednorm.kernels import fusion
 from fusednorm.kernels.fusion.rewriting import FoundNorm
 from fusednorm.kernels.fusion.tracing import Tree, is_array, is_nnx, nnx_leaves, unbound
 from fusednorm.kernels.ops.spec import Spec
@@ -33,7 +33,7 @@ class Program:
         found: list[FoundNorm] = []
 
         def function(*arrays: jax.Array) -> Any:
-            outputs, found[:] = fusing.call(jaxpr_as_fun(self.jaxpr), arrays, {}, spec)
+            outputs, found[:] = fusion.call(jaxpr_as_fun(self.jaxpr), arrays, {}, spec)
             return outputs
 
         return Program(jax.make_jaxpr(function)(*self.jaxpr.in_avals), self.results), found

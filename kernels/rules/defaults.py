@@ -9,6 +9,7 @@ from fusednorm.kernels.planning.splitting import FEW_PIXELS, WIDEST_STRIDED, spl
 
 _WIDEST_ONE_PASS = 16384  # XLA holds rows up to this wide on the chip.
 _STRIDED_TILE_ROWS = 32  # That one program takes, of rows that run across memory.
+_FEW_PIXELS_FOR_THE_REFERENCE = 8  # It takes more passes than Flax does, so a kernel beats it on smaller images.
 _LEAST_SHARING = 32  # Rows for each copy of a parameter, at which the copies and their gradients cost half a tensor.
 
 
@@ -22,15 +23,16 @@ def xla_does_as_well(call: Call) -> str | None:
         t.window or t.interleaved > 1 or t.pieces > 2 for t in call.tensors.values()
     )
     if is_one_sum and is_last and is_plain and call.width * call.largest.pieces <= _WIDEST_ONE_PASS:
-        return "XLA does one RMSNorm and its neighbours in a single pass"
+        return "XLA does one RMSNorm and its neighbours in a single pass; implementation='triton' forces a kernel"
     return None
 
 
 def unsuited_layout(call: Call) -> str | None:
     """Unless a call is split, a program takes whole rows. Unless it has channels, a parameter is as wide as a row."""
     split, rows = split_of(call), math.prod(call.shape) // call.width
-    if split and split.pixels < FEW_PIXELS:
-        return f"its groups span {split.pixels} pixels, and under {FEW_PIXELS} the partial sums cost too much"
+    pixels = _FEW_PIXELS_FOR_THE_REFERENCE if call.region.plain else FEW_PIXELS
+    if split and split.pixels < pixels:
+        return f"its groups span {split.pixels} pixels, and under {pixels} the partial sums cost too much"
     if split and split.first_channel_axis:
         return None
     is_last = math.prod(call.shape[call.spec.axes[0] :]) == call.width

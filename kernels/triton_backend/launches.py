@@ -65,8 +65,7 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
     """In order, for a call that is not split. A gradient that is larger than its result holds partial sums."""
     if call.kind == "forward":
         return [one_tile_each(call, plan, Job("forward"))]
-    plan, formula = plans.for_few_rows(call, plan), plans.formula_of(call)
-    launches, inputs = [], call.operands
+    launches, inputs, formula = [], call.operands, plans.formula_of(call)
     if plan.segment < call.width and formula.rounds:
         found = rounds.needed_later(formula)
         scalar = Operand("", call.spec.compute_dtype, role="scalar", broadcast=call.spec.axes).within(call.shape)
@@ -74,7 +73,7 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
         first, formula = rounds.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
         launches.append(_Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
         inputs += stored
-    return [*launches, persistent(call, plan, formula, Job("backward"), inputs)]
+    return [*launches, persistent(call, plans.for_few_rows(call, plan), formula, Job("backward"), inputs)]
 
 
 def _tiles(call: Call, plan: Plan) -> int:

@@ -41,6 +41,10 @@ def candidates(call: Call, split: Split) -> Iterator[Plan]:
             yield Plan(32 * warps * vector * count // block, block, 1, warps, programs_per_sm=programs * 4 // warps)
 
 
+def _unnamed(value: Value) -> Value:
+    return value.arguments[0] if value.op == "named" else value
+
+
 class Passes:
     def __init__(self, call: Call, split: Split, plan: Plan) -> None:
         self._call, self._split, self._plan = call, split, plan
@@ -151,7 +155,7 @@ class Passes:
         # Here a parameter's gradient is summed over the samples, so those stay the rows.
         rows = self._derived(self._operands, self._with_known(results), call.shape)
         rows = dataclasses.replace(rows, spec=dataclasses.replace(rows.spec, axes=call.spec.axes))
-        plan = plans.staged(rows, Plan(1, 128 * plans.vector_of(call), 1, 4, programs_per_sm=_PROGRAMS_PER_SM))
+        plan = plans.across_columns(rows)
         self.launches.append(launches.persistent(rows, plan, plans.formula_of(rows), job, rows.operands))
 
     def _at_own_rank(self, array: jax.Array) -> jax.Array:
@@ -175,7 +179,7 @@ class Passes:
                 found[result.name] = late[value]
             else:  # It has one number for each row, which XLA works out.
                 each_row = self._for_each_row(result.name)
-                region = Region(call.region.name, ((each_row, (rewrite([value], known)[value],)),))
+                region = Region(call.region.name, ((each_row, (rewrite([value], known, _unnamed)[value],)),))
                 op = Operation("forward", call.spec, region, tuple(scalars), (each_row,))
                 (found[result.name],) = reference.evaluate(op, *scalars.values())
         return found

@@ -264,18 +264,28 @@ def candidates(call: Call) -> Iterator[Plan]:
     return itertools.chain([planner.best()], planner.published(), planner.alternatives())
 
 
-def for_few_rows(call: Call, plan: Plan) -> Plan:
-    """Joins an SM's programs into one where their partial sums would be a real share of the backward's bytes.
+def across_columns(call: Call) -> Plan:
+    """For a launch with no sums along the row: it fills the GPU with segments, and so needs few partial sums."""
+    vector = vector_of(call)
+    threads = min(max(next_power_of_two(call.width // (4 * call.gpu.sm_count * vector) + 1), 16), _LEAST_THREADS)
+    return staged(call, Plan(_LEAST_THREADS // threads, threads * vector, 1, _LEAST_THREADS // 32, programs_per_sm=2))
 
-    That is the fewest partial sums that keep every SM busy. Threads share a row as before, so its bits don't change.
+
+def for_few_rows(call: Call, plan: Plan) -> Plan:
+    """The backward's plan where its partial sums would be a real share of its bytes. A row's bits don't change.
+
+    Joining an SM's programs into one gives the fewest partial sums that keep every SM busy.
     """
-    geometry = Geometry.of(call)
+    geometry, segments = Geometry.of(call), math.ceil(call.width / plan.segment)
     summed = sum(t.pieces for t in call.results if t.is_wide and geometry.sums_over_rows(t))
-    written = call.gpu.sm_count * plan.programs_per_sm * summed * call.width * call.spec.compute_dtype.itemsize
+    programs = call.gpu.sm_count * plan.programs_per_sm // segments
+    written = programs * summed * call.width * call.spec.compute_dtype.itemsize
     share = 2 * written / sum(t.nbytes for t in call.tensors.values())
-    factor = 1 << (min(plan.programs_per_sm, max(1, 8 // plan.warps)).bit_length() - 1)
-    if share <= (0.03 if call.region.plain else 0.01) or geometry.row_class or plan.segment < call.width:
+    if share <= (0.03 if call.region.plain else 0.01) or geometry.row_class:
         return plan
+    if segments > 1:
+        return across_columns(call) if all(t.pieces == 1 for t in call.tensors.values()) else plan
+    factor = 1 << (min(plan.programs_per_sm, max(1, 8 // plan.warps)).bit_length() - 1)
     joined = dataclasses.replace(plan, tile_rows=plan.tile_rows * factor, warps=plan.warps * factor, programs_per_sm=1)
     planner = _Planner(call)
     return (

@@ -34,6 +34,8 @@ def refusal(call: Call) -> str | None:
     dtypes = {t.dtype for t in call.tensors.values()} | {v.attribute for v in values if v.op in ("round", "cast")}
     if call.gpu.compute_capability < 89 and any(dtype.name.startswith("float8") for dtype in dtypes):
         return f"it takes 8-bit floats from compute capability 8.9, and {call.gpu.name} has less"
+    if call.spec.compute_dtype.itemsize > 4 and any(value.op == "reduce_precision" for value in values):
+        return "it takes no reduce_precision beside f64"
     return None
 
 

@@ -118,6 +118,6 @@ def test_bad_arguments(api, arguments, message):
 
 
 def test_nnx_checks_the_number_of_channels():
-    layer = support.layer_class("nnx", "GroupNorm", fused=True)(6, 3, rngs=nnx.Rngs(0))
-    with pytest.raises(ValueError, match="one value for each of x's 12 features"):
+    layer = support.layer_class("nnx", "GroupNorm", fused=True)(6, 3, use_scale=False, use_bias=False, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"layer's 6 channels .* shape \(2, 5, 3, 12\)"):
         layer(np.asarray(X))

@@ -1,5 +1,6 @@
 """What `fuse` promises about arguments, state, transforms and control flow."""
 
+import dataclasses
 import functools
 import logging
 
@@ -243,3 +244,39 @@ def test_a_gemma_style_model_follows_its_twin_for_200_steps():
     got, want = run_on_kernels(losses(fuse(model.apply, **INTERPRETED))), jax.jit(losses(model.apply))()
     assert want[-1] < want[0] / 4
     np.testing.assert_allclose(got, want, rtol=0.02, atol=0.002 * want[0])
+
+
+def test_dicts_keep_their_order():
+    def function(weights, x):
+        for w in weights.values():
+            x = rms(x) @ w
+        return {"y": x, "keys": list(weights)}
+
+    weights = {"up": normal(16, 16), "down": normal(16, 16, seed=1)}
+    got, want = fuse(function, **INTERPRETED)(weights, X), function(weights, X)
+    assert list(got) == ["y", "keys"] and got["keys"] == ["up", "down"]
+    assert_close(got["y"], want["y"])
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        fuse(rms)(X)
+    with pytest.raises(TypeError, match="returned a Result that holds one"):
+        fuse(lambda x: dataclasses.make_dataclass("Result", ["y"])(rms(x)))(X)
+
+
+@pytest.mark.versions
+def test_changes_to_an_nnx_objects_attributes_survive():
+    def function(model, x):
+        y = model(x, note=True)
+        model.calls += 1
+        model.eval()
+        model.head = nnx.Linear(16, 2, rngs=nnx.Rngs(0))
+        del model.batch
+        return model.head(y)
+
+    got, want = Stateful(), Stateful()
+    got.calls = want.calls = 0
+    assert_close(fuse(function, **INTERPRETED)(got, X), function(want, X))
+    assert got.calls == 1 and got.dropout.deterministic and not hasattr(got, "batch")
+    assert_close(*(nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey))) for model in (got, want)))

@@ -29,6 +29,9 @@ RMS = {
     "stop_gradient": lambda x, s: x * lax.stop_gradient(lax.rsqrt((x * x).sum(**KEEP))) * s,
     "scale first": lambda x, s: (x * s) * lax.rsqrt((x * x / 24).sum(**KEEP)),
     "magnitude": lambda x, s: x * lax.rsqrt((jnp.abs(x) ** 2).mean(**KEEP)) * s,
+    "einsum": lambda x, s: x * lax.rsqrt(jnp.einsum("...d,...d->...", x, x) / 24)[..., None] * s,
+    "vecdot": lambda x, s: x / jnp.sqrt(jnp.vecdot(x, x))[..., None] * s,
+    "logarithm": lambda x, s: x * jnp.exp(-0.5 * jnp.log((x * x).mean(**KEEP))) * s,
     "ours": lambda x, s: fusednorm.rms_norm(x, s, scale_offset=1.0) + 1,
 }
 LAYER = {

@@ -1,5 +1,6 @@
 """Whole blocks and other people's models, counted for an H100."""
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fusednorm import fuse, fuse_norms
+from fusednorm import fuse, fuse_norms, report
 from fusednorm.bench.accuracy import paths
 from fusednorm.bench.workloads import blocks
 from fusednorm.kernels import offline
@@ -48,6 +49,25 @@ def test_blocks_meet_their_targets(name, shape):
     assert inference[1].bytes <= 1.005 * inference[0].bytes
     assert step[1].bytes <= TARGETS[name] * step[0].bytes
     assert all(after.temporary_bytes <= 1.1 * before.temporary_bytes for before, after in (inference, step))
+
+
+def _ln(x):
+    return nn.LayerNorm(use_scale=False, use_bias=False).apply({}, x)
+
+
+BESIDE_A_COPY = {
+    "a class token": lambda x, w: _ln(x)[:, 0] @ w,
+    "two streams joined": lambda x, w: jnp.concatenate([_ln(x @ w), _ln(x @ w.T)], 1) @ w,
+    "channels first": lambda x, w: _ln(x.mT).mT,
+    "an int8 result": lambda x, w: ((_ln(x) * 30).astype(jnp.int8), w * 2)[::-1],
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n != "a class token")) for n in BESIDE_A_COPY])
+def test_a_norm_stays_where_xla_would_lose_a_fusion(name):
+    arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((16, 1024, 768), (768, 768))]
+    found = report(BESIDE_A_COPY[name], *arguments)
+    assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= 1.005 and found.norms[0].reason
 
 
 @SLOW

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from fusednorm import rms_norm
+from fusednorm import fuse, rms_norm
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import attention, traffic
 from fusednorm.kernels.report.figures import Counts
@@ -101,3 +101,18 @@ def test_the_stand_in_for_cudnn_moves_what_fused_attention_does(heads, again):
     # Forward q, out, k and v. Backward those again, and a gradient for each. Grouped k and v are read again.
     assert counted.bytes == pytest.approx(6 * T + (6 + again) * T * heads / 8, rel=0.01)
     assert counted.assumptions == (attention.ASSUMPTION,)
+
+
+@pytest.mark.slow
+def test_a_scans_saved_activations_are_counted_by_the_slice():
+    """XLA may run such slices and updates on another stream."""
+
+    def step(x, weights):
+        def layer(h, w):
+            return h + fuse(lambda h: jax.nn.standardize(h.astype("float32")).astype(h.dtype))(h) @ w, None
+
+        return jax.vjp(lambda *a: lax.scan(layer, *a)[0], x, weights)[1](x)
+
+    x, weights = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 2048, 1024), (12, 1024, 1024)))
+    in_loops = [launch.bytes for launch in count(step, x, weights).launches if launch.times > 1]
+    assert max(in_loops) <= 6 * 2 * x.size

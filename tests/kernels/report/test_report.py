@@ -16,9 +16,10 @@ from flax import nnx
 from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from fusednorm import fuse, report
-from fusednorm.kernels import offline
+from fusednorm import fuse, layer_norm, report
+from fusednorm.kernels import fusion, offline
 from fusednorm.kernels.offline import attention, compiler, traffic
+from fusednorm.kernels.ops.spec import Spec
 from fusednorm.kernels.triton_backend import support
 from tests.documents import examples
 from tests.kernels.fusion.support import rms
@@ -166,6 +167,15 @@ def test_the_stand_in_for_cudnn_is_stated_and_does_not_outlive_the_report():
 def test_a_decorated_function_is_compared_with_itself_unfused(monkeypatch):
     monkeypatch.setattr("fusednorm.kernels.report.comparing.compare", lambda name, function, *_: (name, function))
     assert report(fuse(norm), X) == ("norm", norm)
+
+
+def test_our_own_norms_are_named_after_the_users_lines():
+    def function(x):
+        y = layer_norm(x)
+        return layer_norm(lax.optimization_barrier(y))
+
+    first, second = fusion.call(function, (np.ones((2, 8), "f"),), {}, Spec(()))[1]
+    assert first.name.startswith("test_report.py:") and first.name != second.name
 
 
 def test_errors():

@@ -58,6 +58,8 @@ def test_group_norm_with_silu(function, shape):
         pytest.param("LayerNorm", (4, 128, 128, 128), (1, 2, 3), -1, marks=SLOW),
         pytest.param("LayerNorm", (16, 32, 32, 128), (1, 2, 3), (1, 2, 3), marks=SLOW),
         pytest.param("LayerNorm", (4, 128, 128, 128), (2, 3), 1, marks=SLOW),
+        pytest.param("LayerNorm", (64, 16, 16, 128), (1, 2, 3), (1, 2, 3), marks=SLOW),
+        pytest.param("LayerNorm", (8, 65536), -1, -1, marks=SLOW),
         pytest.param("RMSNorm", (16, 2**21), -1, -1, marks=SLOW),
     ],
     ids=str,
@@ -72,10 +74,15 @@ def test_huge_rows_move_no_more_than_flax(norm, shape, axes, features):
         assert after[1].kernels and all(a.bytes <= 1.03 * b.bytes for a, b in zip(after, before, strict=True))
 
 
-@each_way
-def test_tiny_images_are_left_to_xla(function):
-    arguments = arguments_of(nn.GroupNorm(), (64, 4, 4, 128))
-    assert not count(training(function), arguments, arguments[1]).kernels
+@pytest.mark.parametrize(
+    ("way", "side", "kernels"),
+    [("fuse", 7, 0), ("layer", 2, 0), pytest.param("layer", 7, 6, marks=SLOW), pytest.param("fuse", 8, 6, marks=SLOW)],
+)
+def test_small_images(way, side, kernels):
+    arguments = arguments_of(nn.GroupNorm(), (64, side, side, 2048))
+    step = count(training(WAYS[way]), arguments, arguments[1])
+    assert len(step.kernels) == kernels
+    assert not kernels or step.bytes < count(training(flax_with_silu), arguments, arguments[1]).bytes
 
 
 @each_way

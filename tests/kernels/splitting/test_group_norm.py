@@ -20,9 +20,9 @@ X, SCALE, BIAS = normal(2, 4, 4, 16) + 0.5, 1 + normal(16) / 4, normal(16, seed=
 _QUICK = ("jvp", "vmap over x's last axis", "per-example gradients")
 
 
-def formula(x, scale, bias, activation=jax.nn.silu):
+def formula(x, scale, bias, activation=jax.nn.silu, epsilon=1e-6):
     groups = x.reshape(len(x), -1, 4, x.shape[-1] // 4)
-    return activation(jax.nn.standardize(groups, (1, 3), epsilon=1e-6).reshape(x.shape) * scale + bias)
+    return activation(jax.nn.standardize(groups, (1, 3), epsilon=epsilon).reshape(x.shape) * scale + bias)
 
 
 def ours(backend, activation=jax.nn.silu):
@@ -40,6 +40,14 @@ def test_transforms(name):
     transform, arguments = transforms.TRANSFORMS[name], transforms.arguments()
     got = run_on_kernels(transform(on_tokens(ours(TRITON))), *arguments)
     transforms.assert_close(got, jax.jit(transform(on_tokens(formula)))(*arguments), 1e-4)
+
+
+def test_a_traced_epsilon_has_a_gradient():
+    def function(x, epsilon, **backend):
+        return group_norm(x, SCALE, num_groups=4, epsilon=epsilon, activation=jax.nn.silu, **backend)
+
+    got = run_on_kernels(with_gradients(functools.partial(function, **TRITON)), X, jnp.float32(0.3))
+    assert_close(got, with_gradients(lambda x, epsilon: formula(x, SCALE, 0, epsilon=epsilon))(X, jnp.float32(0.3)))
 
 
 @pytest.mark.parametrize("style", ["auto", *(pytest.param(style, marks=SLOW) for style in ("explicit", "manual"))])
@@ -74,6 +82,7 @@ def test_degenerate_shapes(shape):
         ({"num_groups": None}, ValueError, "exactly one of num_groups and group_size"),
         ({"activation": "silu"}, TypeError, "activation must be a function or None, but got 'silu'"),
         ({"activation": jax.nn.glu}, ValueError, r"must keep its input's shape \(2, 4, 4, 16\)"),
+        ({"scale": (16,)}, TypeError, "as PyTorch takes it"),
         ({"scale": np.ones(4)}, ValueError, r"scale must have .* \(16,\)"),
         ({"implementation": "pallas", "interpret": True}, ValueError, "pallas"),
     ],
@@ -93,6 +102,7 @@ def applied(layer, x, scale, bias):
 FOUND = {
     "group_norm_silu": lambda *a: nn.silu(applied(nn.GroupNorm(4), *a)),
     "group_norm_relu": lambda *a: nn.relu(applied(nn.GroupNorm(4, use_fast_variance=False), *a)),
+    "group_norm_sigmoid": lambda *a: nn.sigmoid(applied(nn.GroupNorm(1), *a)),
     "group_norm_tanh": lambda *a: jnp.tanh(applied(FusedGroupNorm(4), *a)),
     "layer_norm_relu": lambda *a: nn.relu(applied(nn.InstanceNorm(), *a)),
     "layer_norm_silu": lambda *a: nn.silu(applied(nn.LayerNorm(reduction_axes=(1, 2, 3)), *a)),

@@ -1,0 +1,72 @@
+"""Whether a region loses at its edges what it gains inside. An answer is a reason or None.
+
+XLA would fuse a slice, a transpose or a concatenation into its own norm. Beside a kernel that is a pass over memory.
+"""
+
+from collections.abc import Callable, Iterator
+
+from fusednorm.kernels.fusion import cutting, windows
+from fusednorm.kernels.fusion.graph import Graph, Step, Var
+from fusednorm.kernels.fusion.growing import Patch
+
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_PARTS = ("slice", "dynamic_slice", "gather")
+_COPIES = ("transpose", "concatenate", "stack", "pad", "rev")
+
+
+def _nbytes(var: Var) -> int:
+    return var.aval.size * var.aval.dtype.itemsize
+
+
+def _is_only_a_layout(graph: Graph, step: Step) -> bool:
+    """A matmul can read or write either way round."""
+    if step.name != "transpose":
+        return False
+    maker = graph.producer.get(cutting.memory_of(graph, step.inputs[0]))
+    readers = cutting.readers_of(graph, step.outputs[0])
+    return (maker is not None and maker.name in _PRODUCTS) or all(reader.name in _PRODUCTS for reader in readers)
+
+
+def _is_a_pass_of_its_own(step: Step) -> bool:
+    """Beside a kernel. Not a sum, since in a real model the loss is far away."""
+    return step.name in (*_COPIES, "sin", "cos") or (step.name == "convert_element_type" and not step.is_elementwise)
+
+
+def _outside(patch: Patch, var: Var) -> list[Step]:
+    return [
+        step for step in cutting.readers_of(patch.graph, cutting.memory_of(patch.graph, var)) if step not in patch.steps
+    ]
+
+
+def _only_for_the_kernel(patch: Patch, fuses: Callable[[Step], bool]) -> Iterator[tuple[Var, Step]]:
+    """The arrays that XLA alone would never put in memory, each with a step on XLA's side."""
+    graph = patch.graph
+    for var in filter(patch.is_activation, (*patch.leaves, *cutting.stored(patch))):
+        steps = _outside(patch, var)
+        if not patch.makes(var):
+            maker = graph.producer.get(cutting.memory_of(graph, var))
+            steps = [maker, *steps] if maker and not windows.source_of(patch, var).window else []
+        if steps and all(fuses(step) and not _is_only_a_layout(graph, step) for step in steps):
+            yield var, steps[0]
+
+
+def _reason(step: Step) -> str:
+    return f"XLA fuses the {step.name} beside it, which would cost a pass; implementation='triton' forces a kernel"
+
+
+def lose_in_inference(patch: Patch, norms: int) -> str | None:
+    """There the kernel saves at most one reading of the rows for each norm."""
+    extra = dict(_only_for_the_kernel(patch, cutting.xla_fuses))
+    return _reason(next(iter(extra.values()))) if 2 * sum(map(_nbytes, extra)) > norms * _nbytes(patch.norm.x) else None
+
+
+def lose_in_training(patch: Patch, has_neighbours: bool) -> str | None:
+    """There a lone norm saves three passes, and a copy beside it costs two each way."""
+    stored = cutting.stored(patch)
+    readers = [step for var in stored for step in _outside(patch, var)]
+    if readers and all(step.name in _PARTS for step in readers):
+        used = sum(step.outputs[0].aval.size for step in readers)
+        if 2 * used <= sum(var.aval.size for var in stored):
+            return "only a part of its result is used; take that part before the norm"
+    copies = () if has_neighbours else _only_for_the_kernel(patch, _is_a_pass_of_its_own)
+    return next((_reason(step) for _, step in copies), None)
