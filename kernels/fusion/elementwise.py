@@ -144,14 +144,15 @@ def _with_slopes(equation: Any, orders: int) -> Value:
     terms = [_read(equation.params["call_jaxpr"], arguments, orders)]
     inputs = [Var(atom.aval) for atom in equation.invars]
     function = jaxprs.as_function([equation.replace(invars=inputs)], inputs, [output])
+    trace = functools.partial(jaxprs.traced_beside, equation, avals=[var.aval for var in inputs])
     if orders == _ORDERS:  # This raises unless the rule is linear in its tangents, and so has slopes.
-        jax.make_jaxpr(lambda *xs: jax.vjp(function, *xs)[1](function(*xs)))(*(var.aval for var in inputs))
+        trace(lambda *xs: jax.vjp(function, *xs)[1](function(*xs)))
     for index, argument in enumerate(arguments if orders else ()):
 
         def slope(*xs: jax.Array, i: int = index) -> jax.Array:
             return jax.jvp(lambda x: function(*xs[:i], x, *xs[i + 1 :])[0], (xs[i],), (jnp.ones_like(xs[i]),))[1]
 
-        raw = _read(jax.make_jaxpr(slope)(*(var.aval for var in inputs)), arguments, orders - 1)
+        raw = _read(trace(slope), arguments, orders - 1)
         terms += [argument, rewrite([raw], {}, _without_zero_terms)[raw]]
     return Value("slopes", *terms) if orders else terms[0]
 
@@ -188,7 +189,7 @@ def _read(jaxpr: Any, arguments: Sequence[Value], orders: int, result: int = 0) 
             name, inputs = equation.primitive.name, list(map(value, equation.invars))
             if name == "jit":
                 found[atom] = _read(equation.params["jaxpr"], inputs, orders, equation.outvars.index(atom))
-            elif name == "broadcast_in_dim" and equation.invars[0].aval.shape in ((), atom.aval.shape):
+            elif name in ("broadcast_in_dim", "pvary") and equation.invars[0].aval.shape in ((), atom.aval.shape):
                 found[atom] = inputs[0]
             elif name == "custom_jvp_call" or understands(equation):
                 found[atom] = value_of(equation, inputs, orders)

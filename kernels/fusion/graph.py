@@ -95,8 +95,8 @@ def _as_sum_of_squares(equation: Any, inputs: list[Atom]) -> Any:
     def squares(x: jax.Array) -> jax.Array:
         return jnp.square(x.astype(jnp.promote_types(x.dtype, np.float32))).sum(summed).astype(result.dtype)
 
-    with equation.ctx.manager, jaxprs.tracking_variation([x]), jax.numpy_dtype_promotion("standard"):
-        jaxpr = jax.make_jaxpr(squares)(x)
+    with jax.numpy_dtype_promotion("standard"):
+        jaxpr = jaxprs.traced_beside(equation, squares, [x])
     return jaxprs.opened(jaxpr) if jaxpr.out_avals == [result] else None
 
 

@@ -118,7 +118,7 @@ class Replacement:
             var in self._patch.spans and var not in inputs and not self._patch.makes(var) for var in step.outputs
         )
 
-    def equation(self, fused_when_undifferentiated: bool, axis_sizes: dict[Any, int]) -> JaxprEqn:
+    def equation(self, fused_when_undifferentiated: bool) -> JaxprEqn:
         """Raises if the region's types differ from those of the steps."""
         op, sources, again, types = self.op, self._sources, self._again, [var.aval for var in self.stored]
         shape = op.call(self.operand_types, INTERPRETED).shape
@@ -150,9 +150,7 @@ class Replacement:
             return primals, found
 
         def trace(function: Callable[..., Any]) -> Any:
-            avals = [var.aval for var in self.inputs]
-            with self._patch.norm.seed.equation.ctx.manager, jaxprs.tracking_variation(avals):
-                return jax.make_jaxpr(function, axis_env=list(axis_sizes.items()))(*avals)
+            return jaxprs.traced_beside(self._patch.norm.seed.equation, function, [var.aval for var in self.inputs])
 
         found = [aval.update(weak_type=False) for aval in trace(fused).out_avals[: len(types)]]
         if found != types:

@@ -35,7 +35,6 @@ class FoundNorm:
 class _Place:
     path: tuple[str, ...] = ()
     obstacle: str | None = None
-    axis_sizes: tuple[tuple[Any, int], ...] = ()  # Of the manual mesh axes.
 
 
 class Rewriter:
@@ -66,9 +65,7 @@ class Rewriter:
         obstacle = DIFFERENTIATED if finding.is_differentiated(step) else place.obstacle
         if step.name not in _TRANSPARENT:
             obstacle = f"it is inside a {step.name.removesuffix('_call')}; apply fuse to the function in there"
-        manual = step.params.get("newly_manual_axes", step.params.get("manual_axes", ()))
-        sizes = tuple((name, step.params["mesh"].shape[name]) for name in manual)
-        inner = _Place((*place.path, *finding.path_of(step)), obstacle, place.axis_sizes + sizes)
+        inner = _Place((*place.path, *finding.path_of(step)), obstacle)
         new = {name: tuple(self.rewritten(jaxpr, inner) for jaxpr in values) for name, values in holders.items()}
         if all(a is b for name in new for a, b in zip(new[name], holders[name], strict=True)):
             return False
@@ -143,7 +140,7 @@ class Rewriter:
             in_inference = gains.none_undifferentiated(replacement) or boundaries.lose_in_inference(patch, len(inside))
         if (key := (replacement.key, not in_inference)) not in self._equations:
             try:
-                self._equations[key] = replacement.equation(not in_inference, dict(place.axis_sizes))
+                self._equations[key] = replacement.equation(not in_inference)
             except Exception as error:
                 return leave(f"its arrays' types don't suit a kernel ({str(error).splitlines()[0]})")
         equation = self._equations[key].replace(source_info=norm.seed.equation.source_info)

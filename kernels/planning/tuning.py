@@ -91,6 +91,8 @@ def key(call: Call) -> str:
         words += ["two-pass"] * (not call.norm.use_fast_variance) + [f"sums={call.sum_dtype}"]
     else:
         words.append(f"formula={hashlib.sha256(repr(call.formulas).encode()).hexdigest()[:12]}")
+    if any(t.interleaved > 1 for t in tensors.values()):
+        words.append("interleaved")
     # A sharded call widens its parameter gradients, and must still find its plan.
     typed = [name if t.is_parameter and t.gradient_of else f"{name}={t.dtype}" for name, t in sorted(tensors.items())]
     return " ".join(words + typed)

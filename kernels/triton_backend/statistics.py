@@ -202,7 +202,7 @@ def one_round(
                 shift = tl.where(again, _moved(shift, sum_d, r), shift)
                 new = sums_of(terms, rows, found, shift, r, c)
                 sum_d, sum_dd = tl.where(again, new[0], sum_d), tl.where(again, new[1], sum_dd)
-                sum_vd = tl.where(again, new[2], sum_vd)
+                sum_vd, sum_v = tl.where(again, new[2], sum_vd), tl.where(again, new[3], sum_v)
                 repeats_left = tl.where(_any(_cancels(sum_d, sum_dd, r)), repeats_left - 1, 0)
 
     results = ()

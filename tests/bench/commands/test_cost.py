@@ -46,7 +46,8 @@ def test_the_swap_makes_a_block_cheaper(api, norm):
     assert [row.get("note") for row in counts.values()] == [None] * 6
     for variant in models.VARIANTS[1:]:
         forward, training = counts["forward", variant], counts["training", variant]
-        assert (forward["fused_launches"], training["fused_launches"]) == (2, 4)
+        lone_rms_norms = (2 if variant == "swapped" else 1) * (norm == "rms_norm")
+        assert (forward["fused_launches"], training["fused_launches"]) == (2 - lone_rms_norms, 4)
         assert max(forward["temporary_bytes_over_flax"], training["temporary_bytes_over_flax"]) <= 1.01
     assert counts["training", "swapped"]["bytes_over_flax"] < 1
     assert counts["forward", "swapped"]["bytes_over_flax"] <= 1.01

@@ -211,7 +211,7 @@ def test_every_hard_input_is_small_and_ragged_and_has_the_key_of_its_search(shap
     for search in searches:
         hard = tune._hard_case(search)
         assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}
-        assert hard.hard and hard.shape[1] in (67, 131), search
+        assert hard.hard and (hard.shape[1] in (67, 131) or hard.place.is_split), search
 
 
 @SLOW

@@ -52,7 +52,7 @@ def test_as_machine_code(backend, name):
     def run(*arrays):
         results, launches = machine_code.run(step_of(name, implementation=backend), *arrays, gpu=with_sms(1))
         backward = [launch for launch in launches if "backward" in launch.kernel.name]
-        assert backward and len(launches) == 2 * len(backward) and max(backward[0].trips) > 1
+        assert backward and len(launches) == 2 * len(backward) and max(backward[-1].trips) > 1
         return results
 
     assert not failures(name, 4 * 37, 384, run)

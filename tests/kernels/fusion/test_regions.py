@@ -182,7 +182,10 @@ def test_rows_of_any_width(name, width):
     arguments = normal(3, width), normal(width), np.float32(0.1)
     got = run_on_kernels(with_gradients(fuse(function, **INTERPRETED)), *arguments)
     # Eagerly: under `jit`, XLA works the row out twice with different roundings, and its gradient misses the maximum.
-    assert_close(got, with_gradients(function)(*arguments), 2e-4)
+    want = with_gradients(function)(*arguments)
+    assert_close((got[0], got[1][:2]), (want[0], want[1][:2]), 2e-4)
+    # Epsilon's gradient is one sum of random signs, so its error goes by the size of the terms that cancel.
+    assert_close(got[1][2], want[1][2], 1e-5, floor=np.sqrt(3 * width))
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 32), (4, 4, 4)], ids=str)
