@@ -38,15 +38,25 @@ def _outside(patch: Patch, var: Var) -> list[Step]:
     ]
 
 
-def _only_for_the_kernel(patch: Patch, fuses: Callable[[Step], bool]) -> Iterator[tuple[Var, Step]]:
-    """The arrays that XLA alone would never put in memory, each with a step on XLA's side."""
+def _edges(patch: Patch) -> Iterator[tuple[Var, list[Step]]]:
+    """With the steps on XLA's side. A residual stream, which both sides read, is in memory in any case."""
     graph = patch.graph
-    for var in filter(patch.is_activation, (*patch.leaves, *cutting.stored(patch))):
-        steps = _outside(patch, var)
-        if not patch.makes(var):
-            maker = graph.producer.get(cutting.memory_of(graph, var))
-            steps = [maker, *steps] if maker and not windows.source_of(patch, var).window else []
-        if steps and all(fuses(step) and not _is_only_a_layout(graph, step) for step in steps):
+    for var in filter(patch.is_activation, cutting.stored(patch)):
+        if graph.producer[var] in patch.following:
+            yield var, _outside(patch, var)
+    for var in filter(patch.is_activation, patch.leaves):
+        maker = graph.producer.get(cutting.memory_of(graph, var))
+        if maker and not _outside(patch, var) and not windows.source_of(patch, var).window:
+            is_in_a_matmul = any(
+                cutting.folds_into_its_reader(graph, cutting.memory_of(graph, v)) for v in maker.variables
+            )
+            yield var, [] if is_in_a_matmul else [maker]
+
+
+def _only_for_the_kernel(patch: Patch, fuses: Callable[[Step], bool]) -> Iterator[tuple[Var, Step]]:
+    """The arrays that XLA alone would never put in memory."""
+    for var, steps in _edges(patch):
+        if steps and all(fuses(step) and not _is_only_a_layout(patch.graph, step) for step in steps):
             yield var, steps[0]
 
 

@@ -66,7 +66,7 @@ def is_spare(patch: Patch, var: Var, still_needed: set[Step]) -> bool:
     )
 
 
-def _folds_into_its_reader(graph: Graph, var: Var) -> bool:
+def folds_into_its_reader(graph: Graph, var: Var) -> bool:
     """Whether this is a matmul's result, which is only added to an array of its size."""
     step, readers = graph.producer.get(var), list(readers_of(graph, var))
     if step is None or step.name != "dot_general" or [reader.name for reader in readers] != ["add"]:
@@ -85,7 +85,7 @@ def _bytes(patch: Patch, largest: Patch, arrays: dict[Var, int]) -> int:
         made_by_xla = not patch.makes(var) and xla_fuses(graph.producer.get(var))
         in_memory = var in written or var in read or not all(map(xla_fuses, readers))
         in_memory |= not made_by_xla and not patch.makes(var)
-        if var not in read and _folds_into_its_reader(graph, var):
+        if var not in read and folds_into_its_reader(graph, var):
             continue
         moved += size * (in_memory + (var in read) + (in_memory and any(map(xla_fuses, readers))))
     return moved
