@@ -202,7 +202,7 @@ def one_round(
                 shift = tl.where(again, _moved(shift, sum_d, r), shift)
                 new = sums_of(terms, rows, found, shift, r, c)
                 sum_d, sum_dd = tl.where(again, new[0], sum_d), tl.where(again, new[1], sum_dd)
-                sum_vd, sum_v = tl.where(again, new[2], sum_vd), tl.where(again, new[3], sum_v)
+                sum_vd = tl.where(again, new[2], sum_vd)
                 repeats_left = tl.where(_any(_cancels(sum_d, sum_dd, r)), repeats_left - 1, 0)
 
     results = ()
@@ -214,7 +214,8 @@ def one_round(
             covariance -= mean * (sum_v * (1 / r.count))
         results = (shift, mean, variance)
         if r.has_covariance:
-            results += (covariance, sum_v * (1 / r.count)) if r.center else (covariance,)
+            # The covariance comes last, as it waits for any repeat, and the skeleton recomputes after the last value.
+            results += (sum_v * (1 / r.count), covariance) if r.center else (covariance,)
     for k in tl.static_range(4, len(sums)):
         results += (sums[k],)
     return results

@@ -22,7 +22,7 @@ class Round(NamedTuple):
     v: Pieces  # Empty if no covariance is wanted.
     sums: Pieces
     maxima: Pieces
-    found: Pieces  # The shift, the mean and the variance, the covariance and the mean of v, the sums and the maxima.
+    found: Pieces  # The shift, the mean and the variance, the mean of v and the covariance, the sums and the maxima.
 
     @property
     def terms(self) -> Pieces:
@@ -100,7 +100,7 @@ def schedule(results: Pieces, width: int) -> Formula:
         ready = [value for value in ready if value != mean_v]
         sums, maxima = ([v for v in ready if v.op != "norm" and (v.op == "max") == wanted] for wanted in (False, True))
 
-        names = ["shift", "mean", "variance"] * bool(norm) + ["covariance"] * bool(along) + ["mean_v"] * bool(mean_v)
+        names = ["shift", "mean", "variance"] * bool(norm) + ["mean_v"] * bool(mean_v) + ["covariance"] * bool(along)
         names += ["sum"] * len(sums) + ["max"] * len(maxima)
         found = tuple(Value("found", attribute=(name, len(rounds), index)) for index, name in enumerate(names))
         terms = spelled_out(map(_term, sums + maxima))
@@ -110,9 +110,11 @@ def schedule(results: Pieces, width: int) -> Formula:
         if norm:
             done[norm] = Value("moments", *spelled_out(norm.arguments[:1]), *found[:3], attribute=norm.attribute)
         if along:
-            done[along] = Value("named", found[3] * _rstd(done[along.arguments[0]]), attribute="mean_v_xhat")
+            done[along] = Value(
+                "named", found[names.index("covariance")] * _rstd(done[along.arguments[0]]), attribute="mean_v_xhat"
+            )
         if mean_v:
-            done[mean_v] = found[4]
+            done[mean_v] = found[3]
         for value, result in zip(reversed(sums + maxima), reversed(found), strict=False):
             pieces = len(value.arguments) - (value.op == "along")
             done[value] = result if value.op in ("sum", "max") else result * (1 / (pieces * width))
@@ -135,7 +137,7 @@ def _rstd(moments: Value) -> Value:
 
 def rstd_of(variance: Value, epsilon: Value) -> Value:
     # The product is NaN if the variance overflowed, which would otherwise give a row of zeros.
-    return Value("named", apply("rsqrt", variance * 0.0 + (variance + epsilon)), attribute="rstd")
+    return Value("named", apply("rsqrt", variance + epsilon) + variance * 0.0, attribute="rstd")
 
 
 def _in_moments(value: Value) -> Value:
