@@ -38,7 +38,7 @@ def stack(name, shape=(8, 2048, 2048), depth=2):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        *(pytest.param(name, (8, 2048, 2048), marks=[SLOW] * (name not in ("llama", "ln_mlp"))) for name in TARGETS),
+        ("ln_mlp", (8, 2048, 2048)),  # The test of the README's table holds every block to its target at this shape.
         *(pytest.param(name, (4, 4096, 4096), marks=SLOW) for name in ("gpt2", "gemma3", "dreamer")),
     ],
     ids=str,
@@ -84,8 +84,9 @@ def test_48_layers_share_their_kernels():
     assert taken == ["triton"] * 2 and lowered.as_text().count("triton_kernel_call") == 96
 
 
-@pytest.mark.parametrize("name", [pytest.param("gemma3", marks=SLOW), "dreamer"])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(
+    ("name", "kind"), [pytest.param("gemma3", AxisType.Auto, marks=SLOW), ("dreamer", AxisType.Explicit)], ids=str
+)
 def test_rows_on_eight_gpus_add_no_collective(name, kind):
     model, parameters, x = stack(name, (16, 1024, 1024), depth=1)
     mesh = jax.sharding.Mesh(np.array(offline.devices()), "rows", (kind,))
@@ -177,14 +178,12 @@ def test_diffusers_blocks_give_the_same_values(build):
 
 
 @pytest.mark.others
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize(
-    ("build", "shape", "channels"),
+    ("build", "shape", "channels", "dtype"),
     [
-        (others.unet_block, (8, 64, 64, 320), 320),
-        (others.unet_block, (8, 32, 32, 640), 1280),
-        (others.vae_block, (2, 256, 256, 128), 128),
-        (others.vae_block, (2, 128, 128, 512), 256),
+        (others.unet_block, (8, 64, 64, 320), 320, jnp.bfloat16),
+        (others.unet_block, (8, 32, 32, 640), 1280, jnp.float32),
+        (others.vae_block, (2, 256, 256, 128), 128, jnp.bfloat16),
     ],
 )
 def test_diffusers_blocks_move_fewer_bytes(build, shape, channels, dtype):

@@ -12,6 +12,7 @@ from examples import model_table, smollm2
 from fusednorm import fuse, report
 from tests import machine_code
 from tests.kernels.fusion.support import assert_close, run_on_kernels
+from tests.kernels.fusion.test_models import TARGETS
 from tests.machine_code.support import with_sms
 
 pytestmark = pytest.mark.gpu_compiler
@@ -35,6 +36,9 @@ def test_the_readmes_figures_are_current(name):
     """If this fails, run examples/model_table.py."""
     found = model_table.report(name)
     assert model_table.row(name, found) in README
+    if name.endswith(" block"):
+        assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= TARGETS[name.split()[0]]
+        assert all(c.after.temporary_bytes <= 1.1 * c.before.temporary_bytes for c in (found.inference, found.training))
     if name in NORMS:
         assert [norm.fused for norm in found.norms] == [True] * NORMS[name]
         assert len(re.findall("_norm  ", str(found))) == 3  # One line for each norm in a layer, and one outside them.

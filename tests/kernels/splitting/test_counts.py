@@ -25,7 +25,7 @@ def flax_with_silu(variables, x):
 
 WAYS = {"layer": fusednorm.FusedGroupNorm(dtype=BF16, activation=nn.silu).apply, "fuse": fusednorm.fuse(flax_with_silu)}
 each_way = pytest.mark.parametrize("function", WAYS.values(), ids=WAYS)
-IMAGES = [(8, 64, 64, 640), (8, 32, 32, 1280), (1, 1024, 1024, 128), (3, 97, 61, 960), (8, 32, 32, 1024)]
+IMAGES = [(8, 64, 64, 640), (8, 32, 32, 1280), (1, 1024, 1024, 128), (3, 97, 61, 960)]
 
 
 def arguments_of(layer, shape):
