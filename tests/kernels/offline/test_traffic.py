@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from fusednorm import fuse, rms_norm
-from fusednorm.kernels import offline
+from fusednorm.kernels import offline, triton_backend
 from fusednorm.kernels.offline import attention, traffic
 from fusednorm.kernels.report.figures import Counts
 
@@ -61,7 +61,8 @@ def test_nested_loops_multiply():
 
 def test_a_kernel_reads_its_slice_in_place():
     counted = count(lambda stack: rms_norm(stack[3], implementation="triton"), STACK)
-    assert counted.kernels == ["triton"] and counted.bytes == tensors(2)
+    # XLA copies the slice out for the older kind of custom call.
+    assert counted.kernels == ["triton"] and counted.bytes == tensors(2 if triton_backend.joins_cuda_graphs() else 4)
 
 
 def test_what_depends_on_the_data_is_assumed():

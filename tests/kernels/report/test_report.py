@@ -86,7 +86,7 @@ def test_a_slice_of_a_larger_array():
     ],
 )
 def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
-    layout = (16, 2) if abstract else (4, 2), ("data", "model"), (AxisType[kind],) * 2
+    layout = (4, 8) if abstract else (4, 2), ("data", "model"), (AxisType[kind],) * 2
     mesh = AbstractMesh(*layout) if abstract else jax.make_mesh(*layout, devices=jax.devices("cpu"))
     rows = NamedSharding(mesh, P("data"))
     function = {
