@@ -30,7 +30,7 @@ def count(function, *arguments):
 
 def workloads():
     for name, case in shapes.WORKLOADS.items():
-        yield pytest.param(case, id=name, marks=[pytest.mark.versions] * (name in ("GPT-2", "Llama 3 8B, residual")))
+        yield pytest.param(case, id=name, marks=pytest.mark.versions if name in shapes.HEADLINE else pytest.mark.slow)
     llama = shapes.WORKLOADS["Llama 3 8B"]
     for name, case in {
         "f32 residual stream": dataclasses.replace(llama, residual="float32"),
@@ -43,7 +43,7 @@ def workloads():
         "two axes, RMSNorm": Case((8192, 32, 128), "bfloat16", center=False, axes=(1, 2)),
         "a scale for each row": Case((128, 64, 4096), "bfloat16", param_shape=(1, 64, 1)),
     }.items():
-        yield pytest.param(case, id=name)
+        yield pytest.param(case, id=name, marks=[pytest.mark.slow] * (name not in ("per head", "channels first")))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

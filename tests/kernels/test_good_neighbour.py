@@ -150,6 +150,7 @@ def test_a_sharded_calls_cache_key_covers_the_kernels_source_and_their_plans(mon
     assert key() != plain
 
 
+@pytest.mark.slow
 @every_back_end
 def test_the_target_comes_from_the_program_while_the_default_device_is_the_cpu(name):
     output = processes.run(
@@ -168,6 +169,7 @@ for count in (1, 8):
     assert output.split() == [name] * 2
 
 
+@pytest.mark.slow
 @every_back_end
 @pytest.mark.parametrize(("width", "programs"), [(128, 32), (768, H100.sm_count), (4096, H100.sm_count)])
 def test_the_last_sum_is_spread_over_the_chip(name, width, programs):

@@ -92,8 +92,7 @@ def test_meets_the_bounds(backend, case):
 
 EACH_LONG_LOOP = [
     *on("triton pallas", LONG_LOOPS[0], marks=VERSIONS),
-    *on("triton", *LONG_LOOPS[1:]),
-    *on("pallas", *LONG_LOOPS[1:], marks=SLOW),
+    *on("triton pallas", *LONG_LOOPS[1:], marks=SLOW),
 ]
 
 
@@ -120,9 +119,7 @@ def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, c
     assert all(rows % tile_rows for tile_rows in range(2, math.isqrt(rows) + 1))
 
 
-@pytest.mark.parametrize(
-    ("backend", "width"), [*on("pallas", 128), *on("triton", 128, marks=SLOW), *on("triton pallas", 1536, marks=SLOW)]
-)
+@pytest.mark.parametrize(("backend", "width"), on("triton pallas", 128, 1536, marks=SLOW))
 def test_a_rows_bits_do_not_depend_on_its_tile(backend, width):
     case = Case((37, width), x=some_rows_offset)
     values = accuracy.inputs(case)
@@ -136,7 +133,7 @@ HUGE = (524289, 4096), (2**23 + 17, 256)
 
 
 @pytest.mark.parametrize(
-    ("backend", "shape"), [*on("triton pallas", HUGE[0]), *on("pallas", HUGE[1]), *on("triton", HUGE[1], marks=SLOW)]
+    ("backend", "shape"), [*on("triton pallas", HUGE[0]), *on("triton pallas", HUGE[1], marks=SLOW)]
 )
 def test_offsets_past_32_bits(backend, shape):
     """Only the programs that reach the last rows run, so only their pages of the buffers are ever allocated."""

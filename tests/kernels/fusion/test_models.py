@@ -63,7 +63,8 @@ BESIDE_A_COPY = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[SLOW] * (n != "a class token")) for n in BESIDE_A_COPY])
+@SLOW
+@pytest.mark.parametrize("name", BESIDE_A_COPY)
 def test_a_norm_stays_where_xla_would_lose_a_fusion(name):
     arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((16, 1024, 768), (768, 768))]
     found = report(BESIDE_A_COPY[name], *arguments)

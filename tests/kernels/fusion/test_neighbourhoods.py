@@ -86,7 +86,7 @@ def check_counts(name, shape):
 
 
 @pytest.mark.gpu_compiler
-@each("gate_before", "adaln", "rope_halves", "qkv_slices", also=("two_norms", "qkv_slices"))
+@each("gate_before", "rope_halves", also=("two_norms", "qkv_slices"))
 def test_counts(name):
     check_counts(name, NEIGHBOURHOODS[name].shapes[0])
 

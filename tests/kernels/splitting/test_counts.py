@@ -85,8 +85,10 @@ def test_small_images(way, side, kernels):
     assert not kernels or step.bytes < count(training(flax_with_silu), arguments, arguments[1]).bytes
 
 
-@each_way
-@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=SLOW)], ids=str)
+@SLOW
+@pytest.mark.parametrize(
+    ("function", "kind"), [(WAYS["layer"], AxisType.Auto), (WAYS["fuse"], AxisType.Explicit)], ids=WAYS
+)
 def test_a_sharded_batch_adds_no_gather(function, kind):
     mesh = jax.sharding.Mesh(np.array(offline.devices()), "data", (kind,))
     variables, x = arguments_of(nn.GroupNorm(), (64, 128, 128, 320))

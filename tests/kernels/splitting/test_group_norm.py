@@ -115,6 +115,7 @@ def test_fuse_finds_it_though_several_axes_have_one_size(name):
     check(FOUND[name], x, SCALE, BIAS, names=[name])
 
 
+@SLOW
 @pytest.mark.gpu_compiler
 def test_report_lists_them():
     model = nn.Sequential([nn.GroupNorm(4), nn.silu, nn.Dense(32), nn.InstanceNorm(), nn.relu])

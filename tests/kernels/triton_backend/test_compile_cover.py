@@ -43,9 +43,10 @@ def case_of(layout, norm, parameters, **options):
     )
 
 
-@pytest.mark.versions
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [A100, H100, B200], ids=lambda gpu: f"sm_{gpu.compute_capability}")
+@pytest.mark.parametrize(
+    "gpu", [A100, pytest.param(H100, marks=pytest.mark.versions), B200], ids=lambda gpu: f"sm_{gpu.compute_capability}"
+)
 @pytest.mark.parametrize("case", [case_of(**choice) for choice in pairwise_cover(OPTIONS, 1500)], ids=str)
 def test_compiles(case, gpu):
     for call in shapes.calls(case, gpu).values():

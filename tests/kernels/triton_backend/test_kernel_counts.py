@@ -44,7 +44,12 @@ def check_counts(case, gpu):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, id=name, marks=[pytest.mark.versions] * (case.width >= 12288 or case.width == 1152))
+        pytest.param(
+            case,
+            id=name,
+            marks=[pytest.mark.versions] * (case.width >= 12288 or case.width == 1152)
+            + [pytest.mark.slow] * (name not in shapes.HEADLINE),
+        )
         for name, case in shapes.WORKLOADS.items()
     ],
 )
@@ -105,6 +110,7 @@ def test_native_sums_compile_to_bf16_additions(promote_stats):
     assert bool(re.search(r"H(ADD|FMA)2\S*\.BF16", kernel.sass)) != promote_stats
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 @pytest.mark.parametrize("width", [100, 768])
 def test_a_lone_row_is_summed_in_the_layout_of_a_batch(width, kind):
