@@ -115,10 +115,9 @@ def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row) -> 
         moments = list(map(with_derivative_of, moments, row.divide(sums[-len(moments) :], axes, x.shape)))
     if shift is None:
         return None, moments[0]
-    variance = moments[1] - _abs_squared(moments[0])
-    # A constant row leaves only the subtraction's rounding error, which could outweigh epsilon.
-    is_noise = variance < moments[1] * _CANCELLED
-    return shift + moments[0], with_derivative_of(variance, lax.select(is_noise, jnp.zeros_like(variance), variance))
+    # A little too much is taken off, or a constant row would leave a rounding error that could outweigh epsilon.
+    variance = jnp.maximum(moments[1] - _abs_squared(moments[0]) * (1 + _CANCELLED), 0)
+    return shift + moments[0], with_derivative_of(moments[1] - _abs_squared(moments[0]), variance)
 
 
 class _Standardized(NamedTuple):
@@ -128,19 +127,22 @@ class _Standardized(NamedTuple):
     variance: jax.Array
 
 
-def _nan_if_infinite(variance: jax.Array) -> jax.Array:
-    """An overflow would otherwise give a row of zeros. With a `where`, XLA would not do an RMSNorm in one pass."""
-    return lax.rem(variance, jnp.finfo(variance.dtype).max)
+def _rsqrt_or_nan(variance: jax.Array) -> jax.Array:
+    """NaN if the variance overflowed, which would otherwise give a row of zeros. Only a root of 0 turns negative.
+
+    XLA does an RMSNorm in one pass only if this is a chain that uses each value once, and so it can't be a `where`.
+    """
+    root = lax.rsqrt(variance)
+    return with_derivative_of(root, lax.square(lax.sqrt(root - jnp.finfo(root.dtype).tiny)))
 
 
 def _standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: jax.Array) -> _Standardized:
     mean, variance = _moments(x, axes, how, row)
-    variance = _nan_if_infinite(variance)
     if row.mask is None:
-        rstd = lax.rsqrt(variance + epsilon)
+        rstd = _rsqrt_or_nan(variance + epsilon)
     else:  # A row with nothing in it gives the bias.
         present = row.has_values(axes)
-        rstd = jnp.where(present, lax.rsqrt(jnp.where(present, variance, 1) + epsilon), 0)
+        rstd = jnp.where(present, _rsqrt_or_nan(jnp.where(present, variance, 1) + epsilon), 0)
     rstd = rstd.astype(x.dtype)
     return _Standardized((x if mean is None else x - mean) * rstd, rstd, mean, variance)
 
