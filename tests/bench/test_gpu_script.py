@@ -109,7 +109,7 @@ def test_the_fuse_step_checks_times_and_tunes_even_after_a_failure(script):
 
 
 def test_it_collects_the_tests_of_fuse(script):
-    assert b" tests/kernels/fusion -k triton-gpu " in script("test", PYTEST='echo "$@"').stdout
+    assert b" tests/kernels/fusion tests/kernels/splitting -k triton-gpu " in script("test", PYTEST='echo "$@"').stdout
 
 
 def test_an_unknown_step_is_refused_before_any_work(script):
