@@ -30,11 +30,17 @@ def over(named):
     return pytest.mark.parametrize("backend", named.values(), ids=named)
 
 
+def pallas_calls(case, gpu):
+    """As Pallas gets them where it was asked for, which widens a parameter that is one number for a row."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FUSEDNORM_IMPLEMENTATION", "pallas")
+        return [backends.at_full_width(call) for call in shapes.calls(case, gpu).values()]
+
+
 def accepts(backend, case):
     """Only Pallas may refuse a case, and its own tests pin which."""
     if backend["implementation"] != "pallas":
         return True
     gpu = device.INTERPRETED if backend.get("interpret") else device.target_gpu()
     pallas = backends.load("pallas")
-    calls = map(backends.at_full_width, shapes.calls(case, gpu).values())
-    return not any(pallas.missing(call) or pallas.refusal(call) for call in calls)
+    return not any(pallas.missing(call) or pallas.refusal(call) for call in pallas_calls(case, gpu))

@@ -56,8 +56,8 @@ def images(monkeypatch):
     ("command", "sites", "blocks"),
     [
         ("cost", sum(len(place.shapes) for place in NEIGHBOURHOODS.values()), len(BLOCKS)),
-        ("", 3, 1),
-        ("time --short --operation all_neighbourhoods all_blocks casts", 4, 1),
+        ("", 4, 1),
+        ("time --short --operation all_neighbourhoods all_blocks casts", 5, 1),
         ("time --operation adaln dit --shape 8x128 9x256 --dtype f16 f32", 4, 4),
         ("time --shape 8x128", 0, 0),
         ("time --operation block", 0, 0),

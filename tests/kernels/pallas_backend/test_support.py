@@ -18,18 +18,14 @@ from fusednorm.kernels.ops.spec import Call, Spec
 from fusednorm.kernels.pallas_backend import plans
 from fusednorm.kernels.planning import tuning
 from fusednorm.kernels.rules import backends
-from tests.backends import HAS_PALLAS, PALLAS
+from tests.backends import HAS_PALLAS, PALLAS, pallas_calls
 
 WIDTHS = [64, *range(128, 16384 + 1, 128)]
 GPUS = [device.A100, device.L40S, device.H100, device.B200]
 
 
-def calls(case, gpu=device.H100):
-    return [backends.at_full_width(call) for call in shapes.calls(case, gpu).values()]
-
-
 def refusals(case, gpu=device.H100):
-    return {pallas_backend.refusal(call) for call in calls(case, gpu)} - {None}
+    return {pallas_backend.refusal(call) for call in pallas_calls(case, gpu)} - {None}
 
 
 def plain_call(kind, rows, width, dtype="bfloat16", gpu=device.H100):
@@ -82,6 +78,11 @@ def test_every_parameter_shape_that_broadcasts_is_accepted():
     shape = (2, 3, 5, 128)
     for param_shape in itertools.product(*((1, size) for size in shape)):
         assert not refusals(Case(shape, param_shape=param_shape))
+
+
+def test_unless_it_was_asked_for_it_leaves_one_number_for_a_row_to_triton():
+    for call in shapes.calls(Case((4, 128), param_shape=(4, 1)), device.H100).values():
+        assert "only where it was asked for" in pallas_backend.refusal(backends.at_full_width(call))
 
 
 @pytest.mark.parametrize(
