@@ -10,6 +10,7 @@ endif
 VERSIONS := .ci/versions/$(shell $(or $(wildcard $(VENV)/bin/python),$(PYTHON)) -c 'import sys; print("newest" if sys.version_info >= (3, 12) else "oldest")').txt
 INSTALL := $(VENV)/bin/python -m pip install -q -c $(VERSIONS)
 WORKERS ?= 2
+PYTEST := $(VENV)/bin/python -m pytest -q -n $(WORKERS) --dist worksteal
 # Tests start many processes, which would each compile JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -23,7 +24,7 @@ else
 endif
 INSTALLED := $(VENV)/installed-$(HARDWARE)
 
-.PHONY: bench test test-slow lint wheels
+.PHONY: bench test test-slow test-long lint wheels
 
 bench: $(INSTALLED)
 	$(VENV)/bin/python -m fusednorm.bench
@@ -33,16 +34,18 @@ endif
 
 # Mosaic GPU compiles for one architecture in a process, so the real GPU gets a run of its own.
 test: $(INSTALLED)
-	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS)
+	JAX_PLATFORMS=cpu $(PYTEST)
 ifneq ($(DRIVER),)
-	JAX_PLATFORMS=cuda,cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -k 'triton-gpu or pallas-gpu'
+	JAX_PLATFORMS=cuda,cpu $(PYTEST) -k 'triton-gpu or pallas-gpu'
 endif
 
-test-slow: $(INSTALLED)
+test-slow: PART := not long
+test-long: PART := long
+test-slow test-long: $(INSTALLED)
 	$(INSTALL) -e '.[examples]'
-	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m slow
+	JAX_PLATFORMS=cpu $(PYTEST) -m 'slow and $(PART)'
 	$(VENV)/bin/python -m pip install -q --upgrade --no-deps --no-compile --target $(VENV)/others -r .ci/versions/others.txt
-	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/others $(VENV)/bin/python -m pytest -q -n $(WORKERS) -m others
+	JAX_PLATFORMS=cpu PYTHONPATH=$(VENV)/others $(PYTEST) -m 'others and $(PART)'
 
 lint: $(INSTALLED)
 	$(INSTALL) ruff mypy import-linter

@@ -12,6 +12,7 @@ from fusednorm.bench.output.results import OURS, UsageError
 from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
+from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.kernels.ops.device import GPUS
 from fusednorm.kernels.rules import backends
@@ -94,7 +95,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             _add_run(sub, budget)
         return sub
 
-    regions = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS)
+    regions = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS, selection.ALL_QUANTIZERS, *QUANTIZERS)
     fused = (*regions, selection.ALL_BLOCKS, *BLOCKS)
     command("check", "hold each back end to the accuracy bounds", fused, OURS, "no limit")
     sub = command(

@@ -5,7 +5,10 @@ PYTHONPATH=.venv/others .venv/bin/python -m examples.model_table
 """
 
 import functools
+import json
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +24,7 @@ from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.report.text import change
 
 README = Path(__file__).parents[1] / "README.md"
-HEADER = "| Model | Bytes in training | Launches in training | Bytes in inference |\n|---|---|---|---|\n"
+HEADER = "| Model | Training: estimated time | Bytes | Inference: estimated time | Bytes |\n|---|---|---|---|---|\n"
 BLOCKS = {
     "ln_mlp": "Dense, LayerNorm, GELU",
     "dreamer": "DreamerV3",
@@ -31,6 +34,11 @@ BLOCKS = {
     "llama": "Llama",
     "gpt2": "GPT-2",
     "dit": "DiT",
+}
+MAXTEXT = {
+    "qwen3": "[MaxText](examples/maxtext_step.py)'s Qwen3 8B: 2 layers on 8 GPUs, with AdamW",
+    "llama": "MaxText's Llama 3 8B, the same",
+    "llama-sequence": "That with sequence parallelism",
 }
 Call = tuple[Any, ...]  # A function and its arguments.
 
@@ -86,15 +94,30 @@ def report(name: str) -> Report:
     return fusednorm.report(*MODELS[name][1](), gpu="H100")
 
 
+def _cells(before: dict[str, Any], after: dict[str, Any]) -> str:
+    return " | ".join(change(before[figure], after[figure]) for figure in ("estimated_seconds", "bytes"))
+
+
 def row(name: str, found: Report) -> str:
     assert found.training is not None
-    training, inference = (change(c.before.bytes, c.after.bytes) for c in (found.training, found.inference))
-    launches = f"{found.training.before.launches} to {found.training.after.launches}"
-    return f"| {MODELS[name][0]} | {training} | {launches} | {inference} |\n"
+    training, inference = (_cells(vars(each.before), vars(each.after)) for each in (found.training, found.inference))
+    return f"| {MODELS[name][0]} | {training} | {inference} |\n"
+
+
+def maxtext_counts(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Before and after."""
+    command = [sys.executable, "-m", "examples.maxtext_step", name]
+    printed = subprocess.run(command, cwd=README.parent, check=True, stdout=subprocess.PIPE, text=True).stdout
+    found = json.loads(printed.splitlines()[-1])
+    return found["before"], found["after"]
+
+
+def maxtext_row(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
+    return f"| {MAXTEXT[name]} | {_cells(before, after)} | | |\n"
 
 
 def main() -> None:
-    rows = []
+    rows = [maxtext_row(name, *maxtext_counts(name)) for name in MAXTEXT]
     for name in MODELS:
         rows.append(row(name, report(name)))
         print(rows[-1], end="", flush=True)

@@ -7,12 +7,15 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.environ.get("XLA_FLAGS", "")
+if os.environ["JAX_PLATFORMS"] == "cpu":  # With no GPU, XLA's autotuner compiles candidates that it can't time.
+    os.environ["XLA_FLAGS"] = "--xla_gpu_autotune_level=0 " + os.environ["XLA_FLAGS"]
 os.environ.pop("FUSEDNORM_IMPLEMENTATION", None)
 os.environ["FUSEDNORM_TUNING_DIR"] = os.devnull  # Holds no plans, and can't be written to.
 
 import jax
 import pytest
 
+from fusednorm.kernels import compat
 from fusednorm.kernels.planning import tuning
 from tests import compiling, covers
 
@@ -25,9 +28,16 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    quick = [item for item in items if not item.get_closest_marker("slow") and "-gpu" not in item.name]
-    for item in covers.other_half(quick):
+    def is_quick(item):
+        return not (item.get_closest_marker("slow") or item.get_closest_marker("others"))
+
+    on_the_cpu = [item for item in items if "-gpu" not in item.name]
+    for item in covers.other_half(filter(is_quick, on_the_cpu)):
         item.add_marker("slow")
+    for item in covers.two_thirds(
+        item for item in on_the_cpu if item.get_closest_marker("sweep") and not is_quick(item)
+    ):
+        item.add_marker("long")
     yield
     if config.getoption("--one-of-each-first"):  # Files take turns on each back end, and within a file its functions.
         items[:] = covers.taking_turns(items, lambda item: (item.path, item.originalname, "pallas" in item.name))
@@ -57,6 +67,12 @@ def compile_quickly(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture
+def rewriter(monkeypatch):
+    """A plain `fuse` takes the rewriter under `jit` too, as it does on JAX 0.10."""
+    monkeypatch.setattr(compat, "HAS_HOOK", False)
 
 
 @pytest.fixture

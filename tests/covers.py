@@ -32,6 +32,12 @@ def other_half(items):
             yield item
 
 
+def two_thirds(items):
+    """Of each test's cases, all but one in every three. Which one rotates, so that no value is always left out."""
+    turns = collections.defaultdict(itertools.count)
+    return [item for item in items if sum(divmod(next(turns[item.nodeid.partition("[")[0]]), 3)) % 3]
+
+
 def taking_turns(items, kind_of):
     """The first of each kind, then the second of each, and so on."""
     turns = collections.defaultdict(itertools.count)

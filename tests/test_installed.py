@@ -31,4 +31,5 @@ def test_the_readmes_layer_and_fuse_give_gradients():
 @pytest.mark.gpu_compiler
 def test_the_readmes_report_counts_kernels():
     printed = run(README.replace("print(report(", "print(found := report(") + "\nprint(found.training.after)")
-    assert "In training fuse gains:" in printed and re.search(r"kernels=[23]\)", printed)
+    # The norm has two kernels. The pass also merges the loss's own variance, each way.
+    assert "In training fuse gains:" in printed and re.search(r"kernels=[234],", printed)

@@ -39,6 +39,7 @@ def test_no_folder_has_more_than_14_files():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.long
 def test_an_installed_copy_runs_the_example_and_the_benchmark(source, tmp_path):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     shutil.copytree(ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))

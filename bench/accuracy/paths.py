@@ -5,6 +5,8 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 
+import jax
+
 _PATH = re.compile(r"(\w+) of \w+\[[^]]*\]: (\w+(?: interpreted)?), because ")
 
 
@@ -33,6 +35,12 @@ def recorded(kinds: Sequence[str] = ("forward", "tangent", "backward", "norm")) 
 def summary(taken: Sequence[str]) -> str:
     """Empty where `fuse` left a function as it was, since nothing of ours is lowered then."""
     return ", ".join(dict.fromkeys(taken))
+
+
+def with_merged(path: str, program: jax.stages.Compiled | None) -> str:
+    """The pass runs only as XLA compiles, so its kernels are read from the result."""
+    is_merged = program is not None and "fusednorm_merged" in (program.as_text() or "")
+    return summary([*filter(None, path.split(", ")), "triton"]) if is_merged else path
 
 
 def has_kernel(path: str) -> bool:

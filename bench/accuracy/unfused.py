@@ -16,7 +16,7 @@ from fusednorm.bench.accuracy.bounds import Error
 SMALL = 2**20  # Elements. Past it, 16-bit inputs are widened only to f32, which is still 2^13 times finer.
 _ROUNDINGS = 1.0  # Relative L2 error, in epsilons of the coarsest dtype. One rounding costs about a fifth of one.
 _FINEST = 1e-5  # The functions compute in f32, whatever their inputs.
-_EIGHT_BIT_BOUND = 0.05
+EIGHT_BIT_BOUND = 0.05
 # One wrong row among a million hardly moves the whole array's error. The worst of so many right ones is further off.
 _WORST_ROW_FACTOR = 4
 
@@ -43,6 +43,17 @@ def _distances(found: jax.Array, expected: jax.Array, dtype: Any) -> jax.Array:
     return jnp.sqrt(jnp.stack([wrong.mean() / typical, jnp.max(wrong / jnp.maximum(size, typical))]))
 
 
+def row_errors(
+    name: str, found: jax.Array, expected: jax.Array, bound: float, dtype: str = "float32"
+) -> dict[str, Error]:
+    if found.shape != expected.shape:
+        raise TypeError(f"{name} has shape {found.shape}, not {expected.shape}")
+    with jax.enable_x64(dtype == "float64"):
+        whole, worst = _distances(found, expected, dtype).tolist()
+    rows = {f"{name}'s worst row": Error(worst, _WORST_ROW_FACTOR * bound)} if math.prod(found.shape[:-1]) > 1 else {}
+    return {name: Error(whole, bound)} | rows
+
+
 class Oracle:
     """`step` gives results by name from `values`, and must take them in any floating dtype."""
 
@@ -54,15 +65,8 @@ class Oracle:
             self._expected = jax.jit(lambda values: step(widened(values, dtype)))(dict(values))
 
     def errors(self, results: Mapping[str, Any]) -> dict[str, Error]:
-        found = {}
+        found: dict[str, Error] = {}
         for name, result in results.items():
-            expected = self._expected[name]
-            if result.shape != expected.shape:
-                raise TypeError(f"{name} has shape {result.shape}, not {expected.shape}")
-            bound = self._bound if result.dtype.itemsize > 1 else _EIGHT_BIT_BOUND
-            with jax.enable_x64(self._dtype == "float64"):
-                whole, worst = _distances(result, expected, self._dtype).tolist()
-            found[name] = Error(whole, bound)
-            if math.prod(result.shape[:-1]) > 1:
-                found[f"{name}'s worst row"] = Error(worst, _WORST_ROW_FACTOR * bound)
+            bound = self._bound if result.dtype.itemsize > 1 else EIGHT_BIT_BOUND
+            found |= row_errors(name, result, self._expected[name], bound, self._dtype)
         return found

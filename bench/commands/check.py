@@ -25,6 +25,7 @@ from fusednorm.bench.workloads import cases, selection, shapes, sites
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels import compat
 from fusednorm.kernels.ops import device
 from fusednorm.kernels.rules import backends
 
@@ -98,10 +99,12 @@ def _errors(case: Case, step: jax.stages.Compiled) -> dict[str, Error]:
     return accuracy.errors(case, jax.device_get(step(values)), values)
 
 
-def _finish(job: Job, path: str, find_errors: Callable[[], dict[str, Error]]) -> Row:
+def _finish(job: Job, row: Row, find_errors: Callable[[], dict[str, Error]]) -> Row:
     with jax.enable_x64(job.case.uses_f64):
         errors = find_errors()
-    if not isinstance(job.case, Case) and not paths.has_kernel(path):  # Only now, so that a compiler's error shows.
+    if not isinstance(job.case, Case) and not paths.has_kernel(
+        row["path"]
+    ):  # Only now, so that a compiler's error shows.
         return results.skipped(check_fuse.UNFUSED)
     return accuracy.verdict(errors) | {"errors": {name: error._asdict() for name, error in errors.items()}}
 
@@ -114,7 +117,7 @@ def _rows(name: str, jobs: Sequence[Job], machine: Machine, report: Report, budg
     def finish_oldest() -> Row:
         job, row, find_errors = started.popleft()
         try:
-            row |= _finish(job, row["path"], find_errors) if find_errors else {}
+            row |= _finish(job, row, find_errors) if find_errors else {}
         except Exception as error:
             row |= results.failed(error)
         kind = "check" if isinstance(job.case, Case) else "fuse_check"
@@ -150,7 +153,7 @@ def _sections(chosen: Selection, machine: Machine) -> list[Section]:
                 )
             sections.append(Section(name, name, jobs))
     if jobs := _fuse_jobs(chosen, machine):
-        names = list(chosen.implementations) or ["triton"]
+        names = list(chosen.implementations) or ["default"] * (compat.HAS_HOOK and not machine.interpret) + ["triton"]
         able = [name for name in names if name in sites.IMPLEMENTATIONS]
         sections += [Section(f"fuse on {name}", name, jobs) for name in able or names]
     return sections

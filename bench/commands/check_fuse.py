@@ -17,7 +17,7 @@ from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels.ops import device
 
-Started = tuple[Row, Callable[[], dict[str, Error]] | None]  # What is known, and how to run it unless it is skipped.
+Started = tuple[Row, Callable[[], dict[str, Error]] | None]  # Its row, and what completes that by running it.
 UNFUSED = "fuse left it to XLA, so there is nothing to check; the fusednorm logger says why"
 
 
@@ -38,7 +38,13 @@ def _start_site(site: Site, name: str, machine: Machine, pool: Executor) -> Star
     with paths.recorded() as taken:
         compiled = measure.compile_later(pool, step, site.structs(), for_timing=False)
     inputs = site.inputs()
-    return {"path": paths.summary(taken)}, lambda: inputs.errors(compiled.result()(inputs.on_device()))
+    row = {"path": paths.summary(taken)}
+
+    def errors() -> dict[str, Error]:
+        row["path"] = paths.with_merged(row["path"], compiled.result())
+        return inputs.errors(compiled.result()(inputs.on_device()))
+
+    return row, errors
 
 
 def _start_block(config: BlockConfig, name: str, machine: Machine, pool: Executor) -> Started:
@@ -51,12 +57,15 @@ def _start_block(config: BlockConfig, name: str, machine: Machine, pool: Executo
             measure.compile_later(pool, shapes.training_step(m.forward), types, for_timing=False) for m in (fused, flax)
         ]
 
+    row = {"path": paths.summary(taken)}
+
     def errors() -> dict[str, Error]:
+        row["path"] = paths.with_merged(row["path"], steps[0].result())
         values = models.inputs(config, flax)
         found, expected = (step.result()(values) for step in steps)
         return twins.errors(found, expected, config.bound)
 
-    return {"path": paths.summary(taken)}, errors
+    return row, errors
 
 
 def start(case: Site | BlockConfig, name: str, machine: Machine, pool: Executor) -> Started:

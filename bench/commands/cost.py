@@ -21,6 +21,7 @@ from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import kernel_stats, traffic
 from fusednorm.kernels.ops.device import Gpu
+from fusednorm.kernels.planning import noted
 from fusednorm.kernels.rules import backends
 
 IMPLEMENTATIONS = (*OURS, "flax")
@@ -58,14 +59,17 @@ def _program(subject: Subject, name: str) -> tuple[Forward, dict[str, Any]]:
 def norm_rows(subject: Subject, name: str, gpu: Gpu) -> Iterator[Row]:
     common = {**subject.fields(), "mode": subject.mode, "implementation": name}
     reason = subject.misfit if name == "flax" else subject.obstacle(name, gpu)
-    for phase in _PHASES:
+    for phase in (phase for phase in _PHASES if phase in subject.phases):
         count = functools.partial(_traffic, functools.partial(_program, subject, name), phase, gpu)
         row = results.skipped(reason) if reason else _or_failure(count)
         if "bytes" in row:
             row["bytes_over_least"] = row["bytes"] / subject.least_bytes()[phase]
         yield {"kind": f"{subject.kind_prefix}cost", **common, "phase": phase, **row}
     backend = "triton" if isinstance(subject, Site) and name == "default" else name  # Regions have no other.
-    if backend not in backends.BACKENDS or subject.obstacle(backend, gpu):
+    if isinstance(subject, Site) and sites.takes_the_pass(name):
+        subject = subject.for_the_pass()
+    is_merged = isinstance(subject, Site) and subject.is_merged
+    if backend not in backends.BACKENDS or subject.obstacle(name if is_merged else backend, gpu):
         return
     for _, call in subject.calls(gpu):
         try:
@@ -75,7 +79,13 @@ def norm_rows(subject: Subject, name: str, gpu: Gpu) -> Iterator[Row]:
             ]
         except Exception as error:
             kernels = [results.failed(error)]
-        about = {"kind": f"{subject.kind_prefix}kernel", **common, "implementation": backend, "phase": call.kind}
+        about = {
+            "kind": f"{subject.kind_prefix}kernel",
+            **common,
+            "implementation": backend,
+            "phase": call.region.direction or call.kind,
+        }
+        about |= {"merged": call.region.is_merged} if isinstance(subject, Site) else {}
         for kernel in kernels:
             yield about | {field: value for field, value in kernel.items() if field not in _INTERNAL_FIELDS}
 
@@ -108,6 +118,7 @@ def compile_stack(config: Config, name: str, gpu: Gpu, variant: str = "swapped")
         compiled = offline.compile_for(shapes.training_step(model.forward), values, gpu=gpu)
     seconds = time.perf_counter() - start
     built = sum(path in backends.BACKENDS for path in taken)
+    built += sum(launch.call.region.is_merged for launch in noted.launches_in(compiled.as_text() or ""))
     return {"seconds": seconds, "fused_launches": len(traffic.count(compiled).kernels), "kernels_built": built}
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from fusednorm.bench.output import results
 from fusednorm.bench.output.results import OURS, UsageError
 from fusednorm.bench.workloads import selection
-from fusednorm.bench.workloads.contestants import PHASES
 from fusednorm.bench.workloads.selection import Selection
+from fusednorm.bench.workloads.shapes import PHASES
 
 _COLOURS = {"copy": "black", "flax": "#d55e00", "triton": "#0072b2", "pallas": "#009e73", "xla": "#56b4e9"}
 _COLOURS |= {"default": "#332288", "tokamax": "#cc79a7", "torch": "#e69f00", "liger": "#777777"}

@@ -74,7 +74,9 @@ def _outcomes(job: Job, field: list[tuple[str, str]], machine: Machine, seconds:
                 outcomes[key] = results.failed(error)
         # One call is a sample: a block streams far more than a cache holds.
         outcomes |= measure.race(runners, 10 * machine.rotation_bytes or 1, machine, seconds)
-        yield phase, {key: outcomes[key] | {"path": paths.summary(taken[key])} for key in field}
+        programs = {key: None if compiled[key].exception() else compiled[key].result() for key in field}
+        found = {key: paths.with_merged(paths.summary(taken[key]), programs[key]) for key in field}
+        yield phase, {key: outcomes[key] | {"path": found[key]} for key in field}
 
 
 def rows(job: Job, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:

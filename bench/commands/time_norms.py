@@ -17,7 +17,7 @@ from fusednorm.bench.timing.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.bench.workloads import contestants, selection, shapes, sites, torch_peers
-from fusednorm.bench.workloads.contestants import PHASES, Entry, UnavailableError
+from fusednorm.bench.workloads.contestants import Entry, UnavailableError
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels.ops import device
@@ -104,9 +104,10 @@ def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, p
     if reason := subject.obstacle(name, machine.gpu or device.INTERPRETED):
         raise UnavailableError(reason)
     forward = subject.forward(**selection.backend_options(name, machine.interpret))
-    # With no GPU `fuse` leaves the function as it was, and so its backward needs Flax's help.
-    is_unfused = isinstance(subject, Site) and machine.gpu is None and not subject.place.by_hand
-    return contestants.enter(forward, inputs, pool, contestants.saving_sums(forward) if is_unfused else None)
+    # Only the rewriter changes what a forward saves, so any other backward needs the same help as Flax's.
+    is_as_written = isinstance(subject, Site) and not subject.place.by_hand
+    is_as_written &= machine.gpu is None or sites.takes_the_pass(name)
+    return contestants.enter(forward, inputs, pool, contestants.saving_sums(forward) if is_as_written else None)
 
 
 def _checked(contestant: Contestant, runner: Runner, inputs: periodic.Inputs | sites.Inputs) -> Row:
@@ -148,7 +149,7 @@ def _outcomes(field: Sequence[Contestant], machine: Machine, share: Budget) -> m
                 absent[contestant] = results.failed(error)
                 machine.raise_if_lost(f"{contestant.name} on {subject}")
 
-    for phase in PHASES:
+    for phase in subject.phases:
         runners, outcomes = {}, dict(absent)
         for contestant, entry in entries.items():
             try:
@@ -183,5 +184,5 @@ def rows(subject: Subject, chosen: Selection, machine: Machine, share: Budget) -
     reason = OUT_OF_TIME if share.spent else subject.misfit or machine.too_large(subject.timing_bytes())
     with jax.enable_x64(subject.uses_f64):
         found = _outcomes(field, machine, share)
-        yield from itertools.starmap(described, measure.every_phase(found, PHASES, field, reason))
+        yield from itertools.starmap(described, measure.every_phase(found, subject.phases, field, reason))
     torch_peers.release_memory()

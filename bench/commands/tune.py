@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -18,6 +18,7 @@ from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads import contestants, selection, shapes
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.planning import tuning
@@ -46,12 +47,26 @@ class Candidate(NamedTuple):
         return dict(self.fields)
 
 
+def _sites(chosen: Selection, gpu: Gpu) -> list[Site]:
+    """With the kernels of a plain `fuse`, unless Triton was named, as it is to force the rewriter."""
+    is_forced = "triton" in chosen.implementations or gpu == device.INTERPRETED
+    return [site if is_forced else site.for_the_pass() for site in chosen.sites()]
+
+
+def _options(search: Search, candidate: Candidate, machine: Machine) -> dict[str, Any]:
+    return selection.backend_options(
+        "default" if search.call.region.is_merged else candidate.backend, machine.interpret
+    )
+
+
 def _searches(chosen: Selection, gpu: Gpu) -> list[Search]:
     """One for each key of the tuning file, on the most rows."""
     found: dict[str, Search] = {}
     plain = sorted(chosen.workloads(), key=lambda workload: -math.prod(workload.case.shape))
     subjects: list[Subject] = [Workload(name, case) for name, own in plain for case in chosen.in_modes(own)]
-    subjects += sorted((site for site in chosen.sites() if not site.misfit), key=lambda site: -math.prod(site.shape))
+    subjects += sorted(
+        (site for site in _sites(chosen, gpu) if not site.misfit), key=lambda site: -math.prod(site.shape)
+    )
     for subject in subjects:
         for phase, call in subject.calls(gpu):
             found.setdefault(tuning.key(call), Search(subject, phase, call))
@@ -79,7 +94,7 @@ def _race(search: Search, candidates: list[Candidate], machine: Machine, share: 
     with ThreadPoolExecutor() as pool:
         for candidate in candidates:
             if candidate.rank == 0 or not entering.spent:
-                forward = subject.forward(**selection.backend_options(candidate.backend, machine.interpret))
+                forward = subject.forward(**_options(search, candidate, machine))
                 with tuning.trying(call, candidate.backend, candidate.plan):
                     prepared[candidate] = contestants.prepare(phase, forward, sets, pool)
     for candidate, make_runner in prepared.items():
@@ -104,14 +119,18 @@ def _hard_case(search: Search) -> Subject:
 
 def _on_hard_input(search: Search, candidate: Candidate, machine: Machine) -> Row:
     """A plan serves every row count and all data, so a winner must pass more than the input that it was timed on."""
-    hard, backend = _hard_case(search), selection.backend_options(candidate.backend, machine.interpret)
+    hard, backend = _hard_case(search), _options(search, candidate, machine)
     try:
         with jax.enable_x64(hard.uses_f64), tuning.trying(search.call, candidate.backend, candidate.plan):
             inputs = hard.inputs()
             values = inputs.on_device()
             if search.phase == "forward" and isinstance(hard, Site):  # Training may make other calls.
                 return accuracy.verdict(inputs.errors(jax.jit(hard.forward(**backend))(shapes.operands(values))))
-            return accuracy.verdict(inputs.errors(jax.jit(hard.step(**backend))(values)))
+            # Another gradient among the results could change XLA's kernels, and with them the pass's.
+            step = (
+                shapes.training_step(hard.forward(**backend)) if search.call.region.is_merged else hard.step(**backend)
+            )
+            return accuracy.verdict(inputs.errors(jax.jit(step)(values)))
     except Exception as error:
         return results.failed(error)
 
@@ -187,7 +206,7 @@ def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> 
     for_regions = ["triton"] if "triton" in names else names  # Another gets a row that says why not.
     fields = [for_regions if isinstance(search.subject, Site) else names for search in searches]
     try:
-        for site in chosen.sites():
+        for site in _sites(chosen, machine.gpu):
             if site.misfit or not site.calls(machine.gpu):
                 skipped = results.skipped(site.obstacle("triton", machine.gpu) or "")
                 report.results.add([_about(site) | {"phase": "training", "implementation": "triton"} | skipped])

@@ -6,6 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from fusednorm.kernels.offline.attention import counted
+
 BF16, F32 = jnp.bfloat16, jnp.float32
 barrier = jax.lax.optimization_barrier
 
@@ -30,10 +32,14 @@ def rope(x: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
-def attention(h: jax.Array, on_heads: Callable[[jax.Array], jax.Array] = lambda x: x, bias: bool = False) -> jax.Array:
+def attention(
+    h: jax.Array, on_heads: Callable[[jax.Array], jax.Array] = lambda x: x, bias: bool = False, is_causal: bool = True
+) -> jax.Array:
     q, k, v = (dense(h.shape[-1], bias)(h).reshape(*h.shape[:2], -1, 128) for _ in range(3))
     q, k, v = barrier((on_heads(q), on_heads(k), v))
-    return dense(h.shape[-1], bias)(barrier(q * k + v).reshape(h.shape))
+    with counted(h.shape[1], is_causal):
+        mixed = q * k
+    return dense(h.shape[-1], bias)(barrier(mixed + v).reshape(h.shape))
 
 
 def swiglu(h: jax.Array) -> jax.Array:
@@ -71,7 +77,7 @@ def mamba2(x: jax.Array) -> jax.Array:
 
 
 def dit(x: jax.Array) -> jax.Array:
-    for branch in (lambda h: attention(h, bias=True), mlp):
+    for branch in (lambda h: attention(h, bias=True, is_causal=False), mlp):
         scale, shift, gate = (dense(x.shape[-1])(x[:, :1]) for _ in range(3))
         x += gate * branch(layer(x, affine=False) * (1 + scale) + shift)
     return x

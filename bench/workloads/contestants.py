@@ -18,11 +18,10 @@ from fusednorm.bench.timing import measure
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.bench.workloads import shapes
-from fusednorm.bench.workloads.shapes import Forward
+from fusednorm.bench.workloads.shapes import PHASES, Forward
 from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.operands import Arrays
 
-PHASES = ("forward", "backward", "training")
 Entry = Callable[[str], Runner]  # From a phase. It raises what went wrong in compiling that phase.
 Norm = Callable[[jax.Array, jax.Array, jax.Array | None], jax.Array]  # Of x, scale and bias.
 
@@ -155,12 +154,18 @@ def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Execut
 
 
 def enter(forward: Forward, inputs: Sequence[Arrays], pool: Executor, for_backward: Forward | None = None) -> Entry:
+    """Inputs with no cotangent are for the forward alone."""
     forwards = dict.fromkeys(PHASES, forward) | {"backward": for_backward or forward}
     prepared, taken = {}, {}
-    for phase in PHASES:
+    for phase in PHASES if any(map(shapes.is_cotangent, inputs[0])) else ["forward"]:
         with paths.recorded() as taken[phase]:
             prepared[phase] = prepare(phase, forwards[phase], inputs, pool)
-    return lambda phase: prepared[phase]()._replace(path=paths.summary(taken[phase]))
+
+    def entry(phase: str) -> Runner:
+        runner = prepared[phase]()
+        return runner._replace(path=paths.with_merged(paths.summary(taken[phase]), runner.program))
+
+    return entry
 
 
 def enter_copy(least_bytes: dict[str, int], copies: int, pool: Executor) -> Entry:

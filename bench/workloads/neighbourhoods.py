@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusednorm import fuse, group_norm
-from fusednorm.bench.accuracy import Error, unfused
+from fusednorm.bench.accuracy import Error, quantized, unfused
 from fusednorm.bench.workloads import shapes
-from fusednorm.bench.workloads.shapes import CONSTANTS, Forward
+from fusednorm.bench.workloads.shapes import CONSTANTS, PHASES, Forward
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Arrays, Shape
 from fusednorm.kernels.ops.spec import Call
@@ -42,6 +42,9 @@ class Neighbourhood:
     launches: int = 1  # Of kernels, each way.
     is_split: bool = False  # A norm's row spans all of a sample's tokens.
     by_hand: Callable[..., Any] | None = None  # The same with one of our functions, which then stands in for `fuse`.
+
+    phases: ClassVar[tuple[str, ...]] = PHASES
+    needs_the_pass: ClassVar[bool] = False
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -78,7 +81,7 @@ class Neighbourhood:
             for name, struct in types.items()
         }
 
-    def oracle(self, values: Mapping[str, Any]) -> unfused.Oracle:
+    def oracle(self, values: Mapping[str, Any]) -> unfused.Oracle | quantized.Oracle:
         """For the arguments and the cotangents, by name."""
         forward, dtype = as_forward(self.function), unfused.wide_dtype(values)
         step = shapes.training_step(lambda operands: unfused.widened(forward(operands), dtype), all_gradients=True)

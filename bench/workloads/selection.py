@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, periodic
 from fusednorm.bench.output.results import OURS, Row, title
-from fusednorm.bench.workloads import block_models, neighbourhoods, shapes
+from fusednorm.bench.workloads import block_models, neighbourhoods, quantizers, shapes
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.models import Config
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
-from fusednorm.bench.workloads.shapes import WORKLOADS, Forward, Structs
+from fusednorm.bench.workloads.quantizers import QUANTIZERS
+from fusednorm.bench.workloads.shapes import PHASES, WORKLOADS, Forward, Structs
 from fusednorm.bench.workloads.sites import IMPLEMENTATIONS as FUSE_IMPLEMENTATIONS
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels.ops.device import INTERPRETED, Gpu
@@ -29,7 +30,7 @@ NORMS = (
     "adaln_per_sample",
     "adaln_per_token",
 )
-ALL_NEIGHBOURHOODS, ALL_BLOCKS = "all_neighbourhoods", "all_blocks"
+ALL_NEIGHBOURHOODS, ALL_QUANTIZERS, ALL_BLOCKS = "all_neighbourhoods", "all_quantizers", "all_blocks"
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 # (promote_stats, use_fast_variance)
 MODES = {"default": (True, True), "native": (False, True), "two-pass": (True, False), "native-two-pass": (False, False)}
@@ -62,6 +63,10 @@ class Workload(NamedTuple):
     @property
     def kind_prefix(self) -> str:
         return ""
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return PHASES
 
     @property
     def misfit(self) -> None:
@@ -181,7 +186,7 @@ class Selection:
     implementations: tuple[str, ...] = ()
     residual_dtype: str | None = None  # Of the residual and of the sum.
     result_dtype: str | None = None
-    headline: bool = False  # "All" of the neighbourhoods, or of the blocks, means a few.
+    headline: bool = False  # "All" of a group means a few.
 
     def workloads(self, built_in: dict[str, Case] = WORKLOADS) -> list[Workload]:
         norms = [name for name in self.operations if name in NORMS]
@@ -226,8 +231,9 @@ class Selection:
 
     def sites(self, small: bool = False) -> list[Site]:
         found = []
-        for name in self._for_fuse(ALL_NEIGHBOURHOODS, tuple(NEIGHBOURHOODS), neighbourhoods.HEADLINE):
-            place = NEIGHBOURHOODS[name]
+        names = self._for_fuse(ALL_NEIGHBOURHOODS, tuple(NEIGHBOURHOODS), neighbourhoods.HEADLINE)
+        for name in names + self._for_fuse(ALL_QUANTIZERS, tuple(QUANTIZERS), quantizers.HEADLINE):
+            place = Site(name, ()).place
             found += [
                 Site(name, shape, dtype, self.param_dtype or ("float64" if dtype == "float64" else "float32"))
                 for shape in self.shapes

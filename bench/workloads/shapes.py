@@ -52,6 +52,7 @@ FUSED = {
     "Wan 14B, per token": _layer(75600, 5120, param_shape=(75600, 5120), param_dtype="bfloat16", scale_offset=1.0),
 }
 WORKLOADS = PLAIN | FUSED
+PHASES = ("forward", "backward", "training")
 HEADLINE = {name: WORKLOADS[name] for name in ("Llama 3 8B", "GPT-2", "Llama 3 8B, residual")}
 
 

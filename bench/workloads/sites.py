@@ -10,20 +10,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.bench.accuracy import Error, periodic, unfused
+from fusednorm.bench.accuracy import Error, periodic, quantized, unfused
 from fusednorm.bench.output.results import Row, title
+from fusednorm.bench.timing import measure
 from fusednorm.bench.workloads import neighbourhoods, shapes
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
+from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.shapes import Forward, Structs
+from fusednorm.kernels import compat, offline
 from fusednorm.kernels.ops import device
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import Arrays, Shape
 from fusednorm.kernels.ops.spec import Call
+from fusednorm.kernels.planning import noted
 from fusednorm.kernels.rules import backends
 
 IMPLEMENTATIONS = ("triton", "default")  # Under any other, `fuse` makes no region.
 ONLY_TRITON = "regions run only on Triton"
+ONLY_THE_PASS = "only the pass fuses this quantizer, as the default on a GPU from JAX 0.11"
 _RAGGED_TOKENS = 67
+
+
+def takes_the_pass(implementation: str) -> bool:
+    """Under `jit`, as everything here is. Otherwise it takes the rewriter."""
+    return compat.HAS_HOOK and implementation == "default"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +43,7 @@ class Site:
     dtype: str = "bfloat16"
     param_dtype: str = "float32"
     hard: bool = False  # Rows are off zero and of different sizes, so that a stray lane or another row's sum shows.
+    is_merged: bool = False  # Its `calls` are those of the pass, and not the rewriter's.
 
     kind_prefix: ClassVar[str] = "fuse_"
     mode: ClassVar[str] = "default"
@@ -46,7 +57,11 @@ class Site:
 
     @property
     def place(self) -> Neighbourhood:
-        return NEIGHBOURHOODS[self.name]
+        return NEIGHBOURHOODS.get(self.name) or QUANTIZERS[self.name]
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return self.place.phases
 
     @property
     def uses_f64(self) -> bool:
@@ -63,18 +78,21 @@ class Site:
     def _types(self) -> Structs:
         return self.place.types_at(self.shape, self.dtype, self.param_dtype)
 
-    def structs(self) -> Structs:
-        """The operands and the cotangents."""
+    def results(self) -> Structs:
         with jax.enable_x64(self.uses_f64):
             results = jax.eval_shape(self.unfused(), self._types())
-        return self._types() | {f"d{name}": jax.ShapeDtypeStruct(y.shape, y.dtype) for name, y in results.items()}
+        return {name: jax.ShapeDtypeStruct(y.shape, y.dtype) for name, y in results.items()}
+
+    def structs(self) -> Structs:
+        """The operands, and the cotangents if it trains."""
+        return self._types() | {f"d{name}": y for name, y in self.results().items() if "training" in self.phases}
 
     def least_bytes(self) -> dict[str, int]:
         return self.place.least_bytes(self._types())
 
     def timing_bytes(self) -> int:
         """As for a plain norm, and the oracle's wide results and temporaries."""
-        return 8 * self.least_bytes()["training"]
+        return 8 * max(self.least_bytes().values())
 
     def unfused(self) -> Forward:
         return neighbourhoods.as_forward(self.place.function)
@@ -84,20 +102,28 @@ class Site:
 
     def step(self, **backend: Any) -> Forward:
         """Every result and every gradient, for checking."""
-        return shapes.training_step(self.forward(**backend), all_gradients=True)
+        forward = self.forward(**backend)
+        return shapes.training_step(forward, all_gradients=True) if "training" in self.phases else forward
 
     def inputs(self) -> "Inputs":
         return Inputs(self)
 
     def calls(self, gpu: Gpu) -> list[tuple[str, Call]]:
         """Each distinct call, with the shortest phase that makes it. A phase may make any number."""
-        return _calls(self, self.place, gpu)
+        if self.is_merged:
+            return _merged_calls(self, gpu)
+        return [] if self.place.needs_the_pass else _calls(self, self.place, gpu)
+
+    def for_the_pass(self) -> "Site":
+        return dataclasses.replace(self, is_merged=compat.HAS_HOOK and not self.place.by_hand)
 
     def obstacle(self, implementation: str, gpu: Gpu) -> str | None:
         if implementation not in IMPLEMENTATIONS:
             return ONLY_TRITON
         if self.misfit or implementation == "default":
             return self.misfit
+        if self.place.needs_the_pass:
+            return ONLY_THE_PASS
         if not (calls := [call for _, call in self.calls(gpu)]):
             return "fuse makes no kernel of it here; the fusednorm logger says why"
         return shapes.refusal(implementation, calls)
@@ -106,6 +132,10 @@ class Site:
         """Ragged ones, the most wanted first. The last has this one's own shape."""
         samples, *inner, width = neighbourhoods.with_samples(self.shape)
         tokens = math.prod(inner)
+        if self.is_merged:  # XLA's kernels change with the sizes, and each try is a compilation.
+            yield dataclasses.replace(self, shape=(samples, inner[0] + 3, *inner[1:], width), hard=True)
+            yield dataclasses.replace(self, hard=True)
+            return
         if self.place.is_split:  # Its plans are for one size of image.
             yield dataclasses.replace(self, shape=(min(samples, 3), *inner, width), hard=True)
         # A plan's key may hold which axis is the longest, or the row count's size and alignment.
@@ -129,6 +159,24 @@ def _calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str, Call]]
     for phase, call in phases:
         found.setdefault((call.kind, call.region, call.operands, call.results), (phase, backends.at_full_width(call)))
     return list(found.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _merged_calls(site: Site, gpu: Gpu) -> list[tuple[str, Call]]:
+    """As XLA compiles it for the GPU that is here, if that is the one."""
+    forward, found = site.forward(), dict[Call, str]()
+    with jax.enable_x64(site.uses_f64):
+        values = site.structs()
+        for phase in (phase for phase in site.phases if phase != "backward"):
+            arguments = shapes.operands(values) if phase == "forward" else values
+            function = forward if phase == "forward" else shapes.training_step(forward)
+            if device.target_gpu() == gpu:
+                compiled = jax.jit(function).lower(arguments).compile(measure.COMPILER_OPTIONS)
+            else:
+                compiled = offline.compile_for(function, arguments, gpu=gpu)
+            for launch in noted.launches_in(compiled.as_text() or ""):
+                found.setdefault(launch.call, phase)
+    return [(phase, call) for call, phase in found.items()]
 
 
 class Inputs:
@@ -155,13 +203,14 @@ class Inputs:
         return [self.on_device(seed) for seed in range(copies + 1)]
 
     @functools.cached_property
-    def _oracle(self) -> unfused.Oracle:
+    def _oracle(self) -> unfused.Oracle | quantized.Oracle:
         return self._site.place.oracle(self.on_device())
 
     def errors(self, results: Arrays) -> dict[str, Error]:
         """Of what was computed from `on_device()`."""
+        wanted = self._site.results() | {f"d{name}": struct for name, struct in self._structs.items()}
         for name, result in results.items():
-            dtype = self._structs[f"d{name}" if f"d{name}" in self._structs else name[1:]].dtype
+            dtype = wanted[name].dtype
             if result.dtype != dtype:
                 raise TypeError(f"{name} is {result.dtype}, not {dtype}")
         return self._oracle.errors(results)

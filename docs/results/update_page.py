@@ -9,6 +9,7 @@ from fusednorm.bench.commands import plot
 from fusednorm.bench.output import results
 from fusednorm.bench.output.results import Row
 from fusednorm.bench.workloads import selection
+from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.kernels.rules.backends import BACKENDS
 
 FOLDER = pathlib.Path(__file__).parent
@@ -82,10 +83,13 @@ def _blocks(cost: dict[str, Any]) -> str:
     return _table(["Block", *(f"{variant.capitalize()}, {phase}" for variant, phase in columns)], lines)
 
 
-def _neighbourhoods(cost: dict[str, Any]) -> str:
-    columns = [(phase, name) for phase in ("forward", "training") for name in ("flax", "default")]
+def _neighbourhoods(cost: dict[str, Any], of_quantizers: bool = False) -> str:
+    phases = ("forward",) if of_quantizers else ("forward", "training")
+    columns = [(phase, name) for phase in phases for name in ("flax", "default")]
     lines = []
     for first in _rows(cost, "fuse_cost", phase="forward", implementation="flax"):
+        if (first["operation"] in QUANTIZERS) != of_quantizers:
+            continue
         same = {field: first[field] for field in ("operation", "shape", "dtype")}
         found = (_rows(cost, "fuse_cost", phase=phase, implementation=name, **same) for phase, name in columns)
         cells = [_cell("{bytes_over_least:.2f}x in {launches}", rows) for rows in found]
@@ -96,15 +100,27 @@ def _neighbourhoods(cost: dict[str, Any]) -> str:
         share = f"{max(shares):.2f}" if shares else "-"
         lines.append([f"`{first['operation']}`", "x".join(map(str, first["shape"])), *cells, *most, share])
     headings = (f"{'Unfused' if name == 'flax' else '`fuse`'} {phase}" for phase, name in columns)
-    return _table(["Neighbourhood", "Shape", *headings, "Most registers", "Spilled bytes", "Largest share"], lines)
+    return _table(
+        [
+            "Quantizer" if of_quantizers else "Neighbourhood",
+            "Shape",
+            *headings,
+            "Most registers",
+            "Spilled bytes",
+            "Largest share",
+        ],
+        lines,
+    )
 
 
 def _shares() -> str:
     documents = [results.load(file) for file in SHARES.values()]
-    rows = [[*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel")] for each in documents]
+    rows = [[*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel", merged=True)] for each in documents]
 
     def cell(found: list[Row], operation: str, phase: str) -> str:
-        (row,) = (row for row in found if (row["operation"], row["phase"]) == (operation, phase))
+        own = (row for row in found if (row["operation"], row["phase"]) == (operation, phase))
+        if not (row := max(own, key=lambda row: row["arithmetic_share"], default=None)):
+            return "left to XLA"
         return f"{row['arithmetic_share']:.2f}, {max(row['shares'], key=row['shares'].get)}"
 
     columns = [
@@ -164,6 +180,7 @@ def updated(page: str, cost_file: pathlib.Path = COST) -> str:
         "kernels": _kernels(cost),
         "blocks": _blocks(cost),
         "neighbourhoods": _neighbourhoods(cost),
+        "quantizers": _neighbourhoods(cost, of_quantizers=True),
         "shares": _shares(),
         "fused blocks": _fused_blocks(cost),
         "stack": _stack(cost),

@@ -1,17 +1,21 @@
 """`fuse`."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+import jax
 import numpy as np
 
 from fusednorm.kernels import fusion
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
+from fusednorm.kernels.merging import marking
 from fusednorm.kernels.ops import device
+from fusednorm.kernels.ops.spec import XLA_SCOPE
 from fusednorm.kernels.tracing import wrapping
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,7 +34,7 @@ def fuse(*, implementation: str | None = None, interpret: bool = False) -> Calla
 def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret: bool = False) -> Any:
     """`fn`, with each norm in it run as one kernel together with its elementwise neighbours. Also a decorator.
 
-    Results and derivatives equal `fn`'s up to rounding. Put it inside `grad`, and both inside `jit`.
+    Results and derivatives equal `fn`'s up to rounding. Put it inside `jit`, round a model, a loss or a whole step.
 
     Args:
         fn: Any function that JAX can trace. Arrays are traced, and other arguments stay as they are. An NNX or
@@ -63,9 +67,12 @@ class _Fuser:
 
     def __call__(self, wrapper: Any, fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         spec = run_spec((), np.dtype("float32"), self.implementation, self.interpret)
+        if marking.can_mark(spec) and marking.stamp(fn, spec):
+            return marking.call(fn, args, kwargs, spec)
         if id(wrapper) in _have_run and not spec.needs_kernel and device.target() is None:
             return fn(*args, **kwargs)  # The first call gave any warnings, and here there is nothing to gain.
-        result, found = fusion.call(fn, args, kwargs, spec)
+        with jax.named_scope(XLA_SCOPE) if self.implementation == "xla" else contextlib.nullcontext():
+            result, found = fusion.call(fn, args, kwargs, spec)
         fusion.announce(fn, found)
         _have_run[id(wrapper)] = wrapper
         return result

@@ -23,12 +23,13 @@ def _name(fn: Any) -> str:
 
 
 def report(fn: Callable[..., Any], *args: Any, gpu: str | None = None) -> Report:
-    """What `fuse` does to `fn(*args)`: each norm, and launches, bytes and memory before and after. Print it.
+    """What `fuse` does to `fn(*args)`: each norm, and the estimated time and the counts before and after. Print it.
 
-    The counts come from compiled code, and need no GPU. On one, given real arrays, both versions are also timed.
+    All of that comes from compiled code, and needs no GPU. On one, given real arrays, both versions are also timed.
 
     Args:
-        fn: What `fuse` takes. Give it keywords with `functools.partial`.
+        fn: What `fuse` takes. Give it keywords with `functools.partial`. A whole step, which has `grad` inside or is
+            jitted with donation, is reported as it is, under `inference`.
         *args: Its arguments, with arrays or `jax.ShapeDtypeStruct`s. Training differentiates every floating array.
         gpu: "A100", "H100", "B200" or "L40S" counts for that GPU. None is the local GPU, or else an H100.
     """

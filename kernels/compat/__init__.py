@@ -1,5 +1,6 @@
 """Every private or version-dependent use of JAX. The modules that import `jax._src` are themselves imported late."""
 
+import contextlib
 import functools
 import importlib
 import importlib.metadata
@@ -9,6 +10,7 @@ import jax
 from packaging.version import Version
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11)
+HAS_HOOK = jax.__version_info__ >= (0, 11)  # Whether XLA shows us a GPU's scheduled program.
 CAPTURES_KERNELS = jax.__version_info__ >= (0, 12)  # Whether XLA can put a kernel's custom call in a CUDA graph.
 
 
@@ -46,6 +48,22 @@ def row_major(array: jax.Array) -> jax.Array:
     from jax.experimental.layout import Layout, with_layout_constraint
 
     return with_layout_constraint(array, Layout(tuple(range(array.ndim))))
+
+
+def declare_linear_to_jet(primitive: Any) -> None:
+    with contextlib.suppress(ImportError):  # Then no user has `jet` either.
+        from jax.experimental import jet
+
+        jet.deflinear(primitive)
+
+
+def cudnn_attention() -> Any:
+    """The module that binds cuDNN's attention, or None if it has moved or changed."""
+    with contextlib.suppress(ImportError):
+        from jax._src.cudnn import fused_attention_stablehlo as module
+
+        return module if {"dot_product_attention", "check_cudnn_version"} <= vars(module).keys() else None
+    return None
 
 
 def cupti() -> Any:

@@ -1,12 +1,13 @@
 """Taking jaxprs apart and putting them together. JAX 0.12 has one class where earlier releases have two."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var
+from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 # The primitives whose jaxprs are simply run, and have no rules of the user's.
@@ -25,6 +26,19 @@ def with_body(jaxpr: Any, equations: Sequence[JaxprEqn], outputs: Sequence[Any])
     """Of the same kind, with the same inputs, constants and effects."""
     new = opened(jaxpr).replace(eqns=list(equations), outvars=list(outputs))
     return new if isinstance(jaxpr, Jaxpr) else ClosedJaxpr(new, jaxpr.consts)
+
+
+def with_inner(params: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """An equation's parameters, with each jaxpr among them changed. The same object if none is."""
+
+    def changed(value: Any) -> Any:
+        if type(value) is tuple and value and all(map(is_jaxpr, value)):
+            new = tuple(map(change, value))
+            return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+        return change(value) if is_jaxpr(value) else value
+
+    new = {name: changed(value) for name, value in params.items()}
+    return params if all(new[name] is value for name, value in params.items()) else new
 
 
 def is_plain_jit(equation: JaxprEqn) -> bool:
@@ -57,6 +71,11 @@ def called_from(equation: JaxprEqn, call: JaxprEqn, has_own_line: bool) -> Jaxpr
     return equation.replace(source_info=(equation if has_own_line else call).source_info.replace(name_stack=names))
 
 
+def with_scopes(equation: JaxprEqn, scopes: Iterable[str]) -> JaxprEqn:
+    names = functools.reduce(lambda stack, scope: stack.extend(scope), scopes, equation.source_info.name_stack)
+    return equation.replace(source_info=equation.source_info.replace(name_stack=names))
+
+
 def without_scopes(equation: JaxprEqn) -> JaxprEqn:
     return equation.replace(source_info=equation.source_info.replace(name_stack=source_info_util.new_name_stack()))
 
@@ -83,6 +102,35 @@ def scopes_of(equation: JaxprEqn) -> list[str]:
 def transforms_of(equation: JaxprEqn) -> set[str]:
     """Those that made it, such as "jvp"."""
     return set(_names(equation, "Transform"))
+
+
+def user_frames(equation: JaxprEqn) -> Iterable[Any]:
+    """Where it was traced, innermost first, without JAX's own files."""
+    from jax._src.source_info_util import user_frames
+
+    return user_frames(equation.source_info.traceback)
+
+
+def is_backward(equation: JaxprEqn) -> bool:
+    return "transpose" in transforms_of(equation)
+
+
+def has_backward(jaxpr: Any) -> bool:
+    equations = opened(jaxpr).eqns
+    inner = (each for equation in equations for each in jaxprs_in_params(equation.params))
+    return any(map(is_backward, equations)) or any(map(has_backward, inner))
+
+
+def jit_options(jaxpr: Any) -> tuple[dict[int, Any], set[int]]:
+    """The shardings that a `jit` gives the jaxpr's own inputs, by their places, and the places of those it donates."""
+    places: dict[Any, int] = {var: index for index, var in enumerate(opened(jaxpr).invars)}
+    shardings, donated = dict[int, Any](), set[int]()
+    for equation in (each for each in opened(jaxpr).eqns if each.primitive.name == "jit"):
+        options = zip(equation.invars, equation.params["in_shardings"], equation.params["donated_invars"], strict=True)
+        for var, sharding, is_donated in (each for each in options if isinstance(each[0], Var) and each[0] in places):
+            shardings |= {places[var]: sharding} if isinstance(sharding, jax.sharding.Sharding) else {}
+            donated |= {places[var]} if is_donated else set()
+    return shardings, donated
 
 
 def as_function(equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: Sequence[Any]) -> Callable[..., list]:

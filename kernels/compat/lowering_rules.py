@@ -47,6 +47,28 @@ def untyped(avals: Sequence[Any]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def apart(avals: Sequence[Any]) -> Iterator[None]:
+    """Traces a program of its own, though XLA calls back amid the user's."""
+    with jax.core.eval_context(), jax.set_mesh(None), untyped(avals):
+        yield
+
+
+def payload(lowered: jax.stages.Lowered) -> bytes:
+    """What the one Triton call in a program hands to the runtime."""
+    found = []
+
+    def visit(operation: Any) -> Any:
+        attributes = operation.attributes
+        if operation.name == "stablehlo.custom_call":
+            is_typed = "mhlo.backend_config" in attributes
+            found.append(attributes["mhlo.backend_config"]["opaque"] if is_typed else attributes["backend_config"])
+        return mlir.ir.WalkResult.ADVANCE
+
+    lowered.compiler_ir().operation.walk(visit)  # type: ignore[union-attr]
+    return found[0].value_bytes
+
+
 def bare_type(array: Any) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(array.shape, array.dtype)
 
@@ -78,8 +100,10 @@ def alias(call: Any, operand: int, result: int) -> None:
 
 
 def annotate(call: Any, name: str, text: str) -> None:
-    """Leaves a note that shows in the compiled program."""
-    call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get({name: mlir.ir.StringAttr.get(text)})
+    """Leaves a note on an operation or a module, which shows in the compiled program."""
+    key, notes = "mhlo.frontend_attributes", {name: mlir.ir.StringAttr.get(text)}
+    others = {note.name: note.attr for note in call.attributes[key]} if key in call.attributes else {}
+    call.attributes[key] = mlir.ir.DictAttr.get(others | notes)
 
 
 def emit_callback(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]) -> Sequence[Any]:

@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from fusednorm.kernels.fusion.rewriting import DIFFERENTIATED, FoundNorm, Rewriter
+from fusednorm.kernels.fusion.finding import DIFFERENTIATED
+from fusednorm.kernels.fusion.rewriting import FoundNorm, Rewriter
 from fusednorm.kernels.ops.spec import Spec, logger
 from fusednorm.kernels.tracing import calls
 

@@ -13,7 +13,7 @@ from jax.extend.core import Literal, Var
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.ops.table import ELEMENTWISE, LOGIC
-from fusednorm.kernels.ops.values import ONE, ZERO, Value, apply, constant, placeholder, rewrite
+from fusednorm.kernels.ops.values import ONE, ZERO, Value, apply, constant, placeholder, power, rewrite
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 EIGHT_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2")
@@ -72,9 +72,9 @@ def value_of(equation: Any, arguments: Sequence[Value], orders: int = _ORDERS) -
         case "select_n":
             return apply("select", x, arguments[2], arguments[1])
         case "square" | "integer_pow":
-            return _power(x, constant(params.get("y", 2)))
+            return power(x, constant(params.get("y", 2)))
         case "pow":
-            return _power(x, arguments[1])
+            return power(x, arguments[1])
         case "clamp":
             low, x, high = arguments
             inside = apply("and", apply("gt", x, low), apply("lt", x, high))
@@ -105,16 +105,6 @@ def _converted(x: Value, old: np.dtype, new: np.dtype) -> Value:
     if old == new or (jnp.issubdtype(old, jnp.floating) and old.itemsize < new.itemsize):
         return x
     return apply("cast" if new.itemsize == 1 else "round", x, attribute=new)
-
-
-def _power(x: Value, exponent: Value) -> Value:
-    number = exponent.attribute if exponent.op == "constant" else math.nan
-    if abs(number) == 0.5:
-        return apply("sqrt" if number > 0 else "rsqrt", x)
-    if abs(number) not in range(9):
-        return apply("pow", x, exponent)
-    product = functools.reduce(Value.__mul__, [x] * int(abs(number)), ONE)
-    return product if number >= 0 else ONE / product
 
 
 def _placeholders(equation: Any) -> list[Value]:

@@ -14,7 +14,9 @@ from jax.extend.core import Literal
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fusion.graph import OWN_NORM, Atom, Graph, Step, Var, in_order
+from fusednorm.kernels.ops.spec import SCOPE, XLA_SCOPE
 
+DIFFERENTIATED = "it is already differentiated; put fuse inside grad"
 _MOST_STEPS = 64  # Between a sum and the scaling. The longest spelling that we know takes 15.
 
 # So that a norm of ours is named after the user's line, and not after ours.
@@ -48,13 +50,20 @@ class Norm(NamedTuple):
         return "layer_norm" if self.center else "rms_norm"
 
 
-def is_differentiated(step: Step) -> bool:
-    return not jaxprs.transforms_of(step.equation).isdisjoint(("jvp", "transpose"))
+def obstacle(step: Step) -> str | None:
+    if XLA_SCOPE in jaxprs.scopes_of(step.equation):
+        return 'it is inside fuse(implementation="xla")'
+    return None if jaxprs.transforms_of(step.equation).isdisjoint(("jvp", "transpose")) else DIFFERENTIATED
 
 
 def path_of(step: Step) -> list[str]:
     """The module path in JAX's name stack, without the scope that our own norms add."""
-    names = [name for scope in jaxprs.scopes_of(step.equation) for name in scope.split("/") if name]
+    names = [
+        name
+        for scope in jaxprs.scopes_of(step.equation)
+        for name in scope.split("/")
+        if name not in ("", SCOPE, XLA_SCOPE)
+    ]
     return names[:-1] if step.name == OWN_NORM else names
 
 
@@ -113,6 +122,8 @@ def _scaling(graph: Graph, seed: Step, squared: Var) -> tuple[Step, Var] | None:
     while pending and len(seen) < _MOST_STEPS:
         step, has_root = pending.popleft()
         for user in in_order(set(graph.consumers(step)) - seen):
+            if user.equation and jaxprs.is_backward(user.equation) != jaxprs.is_backward(seed.equation):
+                continue  # The norm's own gradient scales the row too, but without its centring.
             if has_root and user.name in ("mul", "div"):
                 for var in user.variables:
                     if var not in step.outputs and not sources.isdisjoint(_same_size_sources(graph, var)):

@@ -88,6 +88,10 @@ def _is_broadcast(patch: Patch, var: Var) -> bool:
     return not _leaves(patch, var)
 
 
+def words(patch: Patch) -> dict[Step, str]:
+    return {step: word for step in in_order(patch.steps) if (word := _word(patch, step))}
+
+
 def neighbours(patch: Patch, norms: Sequence[Norm]) -> tuple[list[str], list[str]]:
     """Words for what comes before the first norm, and after it."""
     before = patch.graph.ancestors([norms[0].scaling], patch.steps.__contains__)

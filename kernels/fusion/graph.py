@@ -34,6 +34,7 @@ class Step:
     outputs: list[Var]
     position: tuple[float, ...]  # In an order that can be run.
     function: str = ""  # The innermost `jit` that it came from, such as "silu".
+    origin: tuple[int, ...] = ()  # Its equation's place in the jaxpr, and then in each `jit` that it came from.
 
     @property
     def name(self) -> str:
@@ -111,11 +112,14 @@ class Graph:
             for var in step.variables:
                 self.users[var].add(step)
 
-    def _add(self, jaxpr: Any, atoms: dict[Var, Atom], call: Any, function: str) -> list[Atom]:
+    def _add(
+        self, jaxpr: Any, atoms: dict[Var, Atom], call: Any, function: str, at: tuple[int, ...] = ()
+    ) -> list[Atom]:
         def read(inner: Sequence[Atom]) -> list[Atom]:
             return [atom if isinstance(atom, Literal) else atoms[atom] for atom in inner]
 
-        for equation in jaxpr.eqns:
+        for index, equation in enumerate(jaxpr.eqns):
+            origin = at if call is not None and call.primitive.name != "jit" else (*at, index)
             inputs = read(equation.invars)
             if call is not None:  # The caller's source is the user's, and JAX's own functions are traced only once.
                 is_jaxs = call.primitive.name != "jit" or call.params["name"] in _LIBRARY_FUNCTIONS
@@ -123,21 +127,26 @@ class Graph:
             if jaxprs.is_plain_jit(equation):
                 inner = jaxprs.opened(equation.params["jaxpr"])
                 name = function if function in elementwise.ACTIVATIONS else equation.params["name"]
-                outputs = self._add(inner, dict(zip(inner.invars, inputs, strict=True)), equation, name)
+                outputs = self._add(inner, dict(zip(inner.invars, inputs, strict=True)), equation, name, origin)
             elif inner := _as_sum_of_squares(equation, inputs):
-                outputs = self._add(inner, {inner.invars[0]: inputs[0]}, equation, function)
+                outputs = self._add(inner, {inner.invars[0]: inputs[0]}, equation, function, origin)
             else:
-                outputs = self._step(equation, inputs, function)
+                outputs = self._step(equation, inputs, function, origin)
             atoms.update(zip(equation.outvars, outputs, strict=True))
         return read(jaxpr.outvars)
 
-    def _step(self, equation: JaxprEqn, inputs: list[Atom], function: str) -> list[Var]:
+    def _step(self, equation: JaxprEqn, inputs: list[Atom], function: str, origin: tuple[int, ...]) -> list[Var]:
         if equation.primitive.name == "convert_element_type" and not isinstance(inputs[0], Literal):
             # A masked mean counts through integers, which a region can't hold.
             inputs = [self._masks.get(inputs[0], inputs[0])]
             equation = equation.replace(invars=inputs)
         step = Step(
-            equation, inputs, [core.Var(var.aval) for var in equation.outvars], (next(self._positions),), function
+            equation,
+            inputs,
+            [core.Var(var.aval) for var in equation.outvars],
+            (next(self._positions),),
+            function,
+            origin,
         )
         if step.name != "custom_jvp_call" and (step.is_view or step.is_elementwise or step.name in ALONG_THE_ROW):
             atoms = [

@@ -48,7 +48,6 @@ class Replacement:
         whole = [var for var, t in operands.items() if t.is_wide and patch.frame.is_whole(patch.span(var))]
         if whole and not any(operand.is_activation for operand in operands.values()):  # A lone row, made from a vector.
             operands[whole[0]] = operands[whole[0]]._replace(role="activation")
-        self.is_of_broadcasts = not whole
         self.inputs = list(dict.fromkeys(source.var for source in sources.values()))
         self._sources = {
             operands[var].name: (self.inputs.index(s.var), patch.span(var), s.shape) for var, s in sources.items()
@@ -90,7 +89,7 @@ class Replacement:
         self.op = Operation("forward", spec, Region(name, tuple(outputs)), ordered, results)
         self._shape = (*patch.frame.shape[:-1], formulas.piece_width) if patch.frame.is_elastic else patch.frame.shape
         self._types = {t.name: jax.ShapeDtypeStruct(self._sources[t.name][2], t.dtype) for t in ordered}
-        if self.is_of_broadcasts:
+        if not whole:
             self.op, extent = self.op.with_extent(self._types, self._shape)
             self._types[self.op.operands[0].name] = extent
 

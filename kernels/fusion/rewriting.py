@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 
 from fusednorm.kernels.compat import jaxprs
-from fusednorm.kernels.fusion import boundaries, building, finding, gains, growing, trimming, windows
-from fusednorm.kernels.fusion.finding import Norm
+from fusednorm.kernels.fusion import building, finding, gains, growing, trimming, windows
+from fusednorm.kernels.fusion.finding import DIFFERENTIATED, Norm
 from fusednorm.kernels.fusion.frames import Frame
 from fusednorm.kernels.fusion.graph import OWN_NORM, REARRANGEMENTS, Graph, Step, in_order
 from fusednorm.kernels.fusion.growing import Patch
 from fusednorm.kernels.fusion.replacing import Replacement
 from fusednorm.kernels.ops.spec import Spec
-
-DIFFERENTIATED = "it is already differentiated; put fuse inside grad"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,20 +55,15 @@ class Rewriter:
         return graph.as_jaxpr() if changed else jaxpr
 
     def _rewrite_inside(self, step: Step, place: _Place) -> bool:
-        holders = {name: value if isinstance(value, tuple) else (value,) for name, value in step.params.items()}
-        holders = {name: values for name, values in holders.items() if values and all(map(jaxprs.is_jaxpr, values))}
-        if not holders or step.is_elementwise:
+        if step.is_elementwise:
             return False
-        obstacle = DIFFERENTIATED if finding.is_differentiated(step) else place.obstacle
+        obstacle = finding.obstacle(step) or place.obstacle
         if step.name not in jaxprs.PLAIN_CALLS:
             obstacle = f"it is inside a {step.name.removesuffix('_call')}; apply fuse to the function in there"
-        inner = _Place((*place.path, *finding.path_of(step)), obstacle)
-        new = {name: tuple(self.rewritten(jaxpr, inner) for jaxpr in values) for name, values in holders.items()}
-        if all(a is b for name in new for a, b in zip(new[name], holders[name], strict=True)):
-            return False
-        params = {name: values if isinstance(step.params[name], tuple) else values[0] for name, values in new.items()}
-        step.equation = step.equation.replace(params=step.params | params)
-        return True
+        inner, old = _Place((*place.path, *finding.path_of(step)), obstacle), step.params
+        if (params := jaxprs.with_inner(old, lambda jaxpr: self.rewritten(jaxpr, inner))) is not old:
+            step.equation = step.equation.replace(params=params)
+        return params is not old
 
     def _may_join(self, step: Step) -> bool:
         """A norm of ours that forces an implementation keeps it."""
@@ -117,7 +110,7 @@ class Rewriter:
                 record(norm, reason)
             return False
 
-        obstacle = DIFFERENTIATED if finding.is_differentiated(norm.seed) else place.obstacle
+        obstacle = finding.obstacle(norm.seed) or place.obstacle
         if reason := obstacle or gains.obstacle(norm, self._spec):
             return leave(reason)
         if norm.seed not in graph.steps or not self._may_join(norm.seed) or not (found := self._region(graph, norm)):
@@ -135,12 +128,6 @@ class Rewriter:
         in_training, in_inference = gains.of_region(replacement)
         if in_training:
             return leave(in_training)
-        if not self._spec.needs_kernel:
-            if replacement.is_of_broadcasts:
-                return leave("it reads only broadcasts, which XLA never puts in memory")
-            if reason := boundaries.lose_in_training(patch, has_neighbours=bool(before or after or inside[1:])):
-                return leave(reason)
-            in_inference = in_inference or boundaries.lose_in_inference(patch, len(inside))
         if (key := (replacement.key, not in_inference)) not in self._equations:
             try:
                 self._equations[key] = replacement.equation(not in_inference)

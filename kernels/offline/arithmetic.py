@@ -15,16 +15,16 @@ _SCHEDULERS, _WARP = 4, 32  # Each scheduler of an SM issues one warp's instruct
 
 class Rates(NamedTuple):
     clock: float  # The boost clock, in Hz.
-    copy_speed: float  # Bytes a second, taken as 90% of the datasheet's.
+    copy_speed: float  # Bytes a second for each SM, taken as 90% of the datasheet's. A partition gets its SMs' part.
     lanes: dict[str, int]  # Of each pipe in an SM, a clock.
 
 
 _LANES = {"issue": _SCHEDULERS * _WARP, "float": 128, "integer": 64, "shuffle": 32, "special": 16, "double": 64}
 RATES = {
-    80: Rates(1.41e9, 1.83e12, _LANES | {"float": 64, "double": 32}),
-    89: Rates(2.52e9, 0.78e12, _LANES | {"double": 2}),
-    90: Rates(1.98e9, 3.0e12, _LANES),
-    100: Rates(1.965e9, 7.2e12, _LANES),
+    80: Rates(1.41e9, 1.83e12 / 108, _LANES | {"float": 64, "double": 32}),
+    89: Rates(2.52e9, 0.78e12 / 142, _LANES | {"double": 2}),
+    90: Rates(1.98e9, 3.0e12 / 132, _LANES),
+    100: Rates(1.965e9, 7.2e12 / 148, _LANES),
 }
 # With the lanes that one thread's instruction takes. Any other opcode takes only its issue slot.
 _PIPES = {
@@ -50,5 +50,5 @@ def shares(path: Sequence[Instruction], bytes_per_thread: float, warps_per_sm: i
         lanes[pipe] += count
     clocks = {pipe: count / rates.lanes[pipe] for pipe, count in lanes.items()}
     clocks["waits"] = sum(each.wait for each in path) / (warps_per_sm * _WARP)  # Other warps run meanwhile.
-    of_bytes = bytes_per_thread / rates.copy_speed * gpu.sm_count * rates.clock
+    of_bytes = bytes_per_thread / rates.copy_speed * rates.clock
     return {limit: count / of_bytes for limit, count in clocks.items()}

@@ -78,8 +78,11 @@ def devices(gpu: Gpu = H100, at_least: int = 1) -> list[Any]:
     return _hosts(gpu, math.ceil(at_least / _PER_HOST))
 
 
-def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100) -> jax.stages.Lowered:
-    """Arguments are trees of arrays or `ShapeDtypeStruct`s. Those not sharded over `devices(gpu)` go on the first."""
+def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100, **options: Any) -> jax.stages.Lowered:
+    """Arguments are trees of arrays or `ShapeDtypeStruct`s. Those not sharded over `devices(gpu)` go on the first.
+
+    `options` are those of `jit`.
+    """
     first = devices(gpu)[0]
 
     def place(leaf: Any) -> Any:
@@ -89,10 +92,10 @@ def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100) -> jax
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.sharding.make_single_device_sharding(first))
 
     with jax.default_device(first):
-        return jax.jit(function).lower(*jax.tree.map(place, arguments))
+        return jax.jit(function, **options).lower(*jax.tree.map(place, arguments))
 
 
-def compile_for(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100) -> jax.stages.Compiled:
-    lowered = lower(function, *arguments, gpu=gpu)
+def compile_for(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100, **options: Any) -> jax.stages.Compiled:
+    lowered = lower(function, *arguments, gpu=gpu, **options)
     with jax.default_device(devices(gpu)[0]):
         return lowered.compile()

@@ -16,6 +16,14 @@ class Instruction(NamedTuple):
     arrays: tuple[tuple[int, int], ...]  # The elements of each result, and the bits of one.
     operands: tuple[str, ...]
     attributes: str
+    element: str = ""  # The type and the shape of its first result.
+    shape: tuple[int, ...] = ()
+
+    @property
+    def target(self) -> str:
+        """That of a custom call."""
+        found = re.search(r'custom_call_target="([^"]*)"', self.attributes)
+        return found[1] if found else ""
 
     @property
     def elements(self) -> int:
@@ -52,7 +60,11 @@ def _arrays(type_text: str) -> tuple[tuple[int, int], ...]:
 def _computation(text: str) -> Computation:
     instructions, parameters, root = {}, {}, ""
     for is_root, name, result, opcode, operands, attributes in _INSTRUCTION.findall(text):
-        instructions[name] = Instruction(name, opcode, _arrays(result), tuple(_NAME.findall(operands)), attributes)
+        element, sizes = next(iter(_ARRAY.findall(result)), ("", ""))
+        first = element, tuple(int(n) for n in sizes.split(",") if n)
+        instructions[name] = Instruction(
+            name, opcode, _arrays(result), tuple(_NAME.findall(operands)), attributes, *first
+        )
         if opcode == "parameter":
             parameters[int(operands)] = name
         root = name if is_root else root

@@ -52,7 +52,9 @@ def _twin(mesh: Mesh | AbstractMesh, gpu: Gpu) -> Mesh:
     return Mesh(grid, mesh.axis_names, mesh.axis_types)
 
 
-def compile_jaxpr(jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu) -> jax.stages.Compiled:
+def compile_jaxpr(
+    jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu, donated: Sequence[int] = ()
+) -> jax.stages.Compiled:
     """An input with no sharding over several devices is on each of them whole."""
     context = jax.sharding.get_abstract_mesh()
     meshes = [sharding.mesh.abstract_mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
@@ -66,5 +68,5 @@ def compile_jaxpr(jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu) ->
     placed = [NamedSharding(_twin(s.mesh, gpu), s.spec) if isinstance(s, NamedSharding) else s for s in spread]
     # The types keep the meshes that they were traced with, and only `in_shardings` names the new devices.
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(context), jax.default_device(first):
-        function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=placed)
+        function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=placed, donate_argnums=donated)
         return function.trace(*jaxpr.in_avals).lower(lowering_platforms=("cuda",)).compile()

@@ -6,14 +6,18 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from fusednorm.kernels.offline import accesses, attention, hlo
+from fusednorm.kernels.offline import accesses, attention, hlo, products
 from fusednorm.kernels.offline.hlo import Computation, Instruction
+from fusednorm.kernels.offline.products import Product
 
 BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
+SHARE_NOTE = "fusednorm_share"  # On a kernel whose arithmetic share is known.
+KERNEL_NOTE = "fusednorm_kernel"  # On any other Triton kernel of ours, so that its share can be found.
 UNKNOWN_TRIPS = "A loop whose length depends on the data is counted as one trip."
 UNKNOWN_BRANCH = "A choice between branches is counted as the branch that moves the most bytes."
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "add-dependency"}
-_COLLECTIVES = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+_COLLECTIVES: tuple[str, ...] = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
+_COLLECTIVES += ("collective-broadcast", "ragged-all-to-all")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +28,13 @@ class Launch:
     backend: str | None  # "triton" or "pallas" for a kernel of that kind, and None for XLA's own.
     times: int = 1  # That it runs in one call.
     workspace_bytes: int = 0  # Among its bytes: a result that cuBLAS or cuDNN is offered, and may never touch.
+    largest_bytes: int = 0  # Of any one array, or of the part of it that the launch can have touched.
+    products: tuple[Product, ...] = ()
+    collective_bytes: int | None = None  # None unless it is a collective.
+    arithmetic_share: float = 0
+    note: str = ""
+    # Those of ours that any of its instructions is under, without their numbers.
+    scopes: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +59,12 @@ def _total(launches: Iterable[Launch]) -> int:
     return sum(launch.bytes * launch.times for launch in launches)
 
 
-def _target(instruction: Instruction) -> str:
-    found = re.search(r'custom_call_target="([^"]*)"', instruction.attributes)
-    return found[1] if found else ""
+def _noted(key: str, call: Instruction) -> str:
+    return next(iter(re.findall(rf'{key}="([\w.]+)', call.attributes)), "")
+
+
+def _array_bytes(instruction: Instruction) -> list[int]:
+    return [elements * bits // 8 for elements, bits in instruction.arrays]
 
 
 class _Counter:
@@ -69,7 +83,7 @@ class _Counter:
                 yield from self._choice(each, times)
             elif each.opcode == "call":
                 yield from self.launches(each.callees("to_apply")[0], times)
-            elif each.opcode not in _FREE and not each.opcode.endswith("-done") and _target(each) != "AllocateBuffer":
+            elif each.opcode not in _FREE and not each.opcode.endswith("-done") and each.target != "AllocateBuffer":
                 # An asynchronous start lists its operands among its results, and its end has only the true ones.
                 yield self._launch(computation, each._replace(arrays=ends.get(each.name, each).arrays), times)
 
@@ -89,19 +103,34 @@ class _Counter:
         yield from largest
         yield from (dataclasses.replace(launch, times=0) for branch in others for launch in branch)
 
+    def _within(self, computation: Computation, each: Instruction) -> Iterator[tuple[Computation, Instruction]]:
+        """It, and all that is fused in it or that it starts."""
+        yield computation, each
+        for inner in (self._module.computations[name] for name in each.callees("calls")):
+            for instruction in inner.instructions.values():
+                yield from self._within(inner, instruction)
+
     def _launch(self, computation: Computation, launch: Instruction, times: int) -> Launch:
+        within = list(self._within(computation, launch))
         # XLA wraps a kernel in a fusion to let it read a slice in place.
-        inside = (self._module.computations[name].instructions.values() for name in launch.callees("calls"))
-        call = next((each for each in next(inside, ()) if each.opcode == "custom-call"), launch)
-        target, noted = _target(call), re.search(rf'{BYTES_NOTE}="(\d+)', call.attributes)
-        has_workspace = target.startswith(("__cublas", "__cudnn")) and call.arrays[1:] and call.arrays[-1][1] == 8
+        call = next((each for _, each in within if each.opcode == "custom-call"), launch)
+        has_workspace = call.target.startswith(("__cublas", "__cudnn")) and call.arrays[1:] and call.arrays[-1][1] == 8
+        moved = int(_noted(BYTES_NOTE, call) or accesses.bytes_moved(self._module, computation, launch))
+        operands = [size for name in launch.operands for size in _array_bytes(computation.instructions[name])]
+        is_collective = any(each.opcode.removesuffix("-start") in _COLLECTIVES for _, each in within)
         return Launch(
             launch.name[1:],
             launch.opcode,
-            int(noted[1]) if noted else accesses.bytes_moved(self._module, computation, launch),
-            "triton" if "triton" in target else "pallas" if "mosaic_gpu" in target else None,
+            moved,
+            "triton" if "triton" in call.target else "pallas" if "mosaic_gpu" in call.target else None,
             times,
-            call.arrays[-1][0] if has_workspace else 0,
+            workspace_bytes=call.arrays[-1][0] if has_workspace else 0,
+            largest_bytes=min(max([0, *operands, *_array_bytes(launch)]), moved),
+            products=tuple(product for pair in within for product in products.of(*pair)),
+            collective_bytes=max(sum(operands), launch.bytes) if is_collective else None,
+            arithmetic_share=float(_noted(SHARE_NOTE, call) or 0),
+            note=_noted(KERNEL_NOTE, call),
+            scopes=frozenset(re.findall(r"fusednorm_[a-z]+", " ".join(each.attributes for _, each in within))),
         )
 
 

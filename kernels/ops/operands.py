@@ -5,7 +5,7 @@ Every array has the call's rank, with size 1 where it broadcasts. A derivative h
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,30 @@ class Window(NamedTuple):
     whole: int
 
 
+class Move(NamedTuple):
+    """An offset that a kernel finds as it runs, as XLA finds that of a dynamic slice."""
+
+    counter: Any  # The integer that it depends on: in a kernel, its name.
+    sign: int
+    offset: int
+    wrap: int  # Added to a negative place.
+    last: int  # The place is clamped to it, and to 0.
+    stride: int
+
+
+class Layout(NamedTuple):
+    """Where an operand lies in an array of any shape, in elements."""
+
+    strides: Shape  # For each of the call's axes.
+    start: int
+    size: int  # Of the array.
+    moves: tuple[Move, ...] = ()
+    slab: int = 0  # Of a sum over rows: the stride between its partial sums.
+    slabs: int = 0  # How many there must be, if that is fixed.
+    slabs_last: bool = False  # The other strides are then still to be multiplied by their number.
+    reduction: str = "sum"  # Or "max", of which the slabs hold partial results in the same way.
+
+
 class Operand(NamedTuple):
     name: str
     dtype: np.dtype
@@ -38,6 +62,7 @@ class Operand(NamedTuple):
     interleaved: int = 1  # So many pieces take turns, column by column, before the next ones start.
     window: Window | None = None
     repeated: int = 1  # So many adjacent columns share each stored number.
+    layout: Layout | None = None  # Without one, it is an array of its own shape.
 
     @property
     def is_activation(self) -> bool:
@@ -62,7 +87,7 @@ class Operand(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.pieces * self.dtype.itemsize
+        return math.prod(self.shape) * self.pieces // self.repeated * self.dtype.itemsize
 
     @property
     def loads(self) -> Pieces:
@@ -71,6 +96,8 @@ class Operand(NamedTuple):
     @property
     def stored_shape(self) -> Shape:
         """That of the array."""
+        if self.layout:
+            return (self.layout.size,)
         shape = [*self.shape[:-1], self.shape[-1] * self.pieces // self.repeated]
         if self.window:
             shape[self.window.axis] = self.window.whole

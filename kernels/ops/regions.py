@@ -67,6 +67,12 @@ class Region:
     name: str  # An identifier, for kernels and profiles.
     outputs: tuple[tuple[Operand, Pieces], ...]
     plain: PlainNorm | None = None
+    direction: str = ""  # Of one that is merged from XLA's kernels: "forward" or "backward".
+
+    @property
+    def is_merged(self) -> bool:
+        """Its outputs are then its call's results, and that call's kind says only whether programs are persistent."""
+        return bool(self.direction)
 
     @property
     def formulas(self) -> dict[str, Pieces]:

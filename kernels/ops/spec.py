@@ -19,6 +19,7 @@ from fusednorm.kernels.ops.values import ZERO, Pieces, Value, in_order, rewrite
 
 Kind = Literal["forward", "tangent", "backward"]
 logger = logging.getLogger("fusednorm")
+SCOPE, XLA_SCOPE = "fusednorm_fuse", "fusednorm_xla"  # Round a function whose kernels the pass may merge, or may not.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +123,7 @@ class Call(Operation):
 @functools.lru_cache(maxsize=512)
 def _formulas(op: Operation) -> Mapping[str, Pieces]:
     forward = op.region.formulas
-    if op.kind == "forward":
+    if op.kind == "forward" or op.region.is_merged:
         return {result.name: forward[result.name] for result in op.results}
     every_load = {v.attribute[:2]: v for v in in_order(itertools.chain(*forward.values())) if v.op == "load"}
 

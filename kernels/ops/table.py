@@ -56,6 +56,15 @@ def _smooth(name: str, hlo: str | None, derivative: Callable[[Any, Any], Any], i
     return Elementwise(name, hlo, getattr(lax, name), (lambda t, y, x: t.times(derivative(x, y)),), is_costly=is_costly)
 
 
+def _cast(x: Any, dtype: Any) -> Any:
+    return x.astype(dtype)
+
+
+def _to_bits(x: Any, dtype: Any) -> Any:
+    return x.astype(dtype).view(f"int{8 * dtype.itemsize}")
+
+
+SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 LOGIC = ("and", "or", "xor", "not")
 ELEMENTWISE = {
@@ -82,6 +91,8 @@ ELEMENTWISE = {
     "expm1": _smooth("expm1", "exponential-minus-one", lambda x, y: y + 1.0),
     "log": _smooth("log", "log", lambda x, y: 1.0 / x),
     "log1p": _smooth("log1p", "log-plus-one", lambda x, y: 1.0 / (x + 1.0)),
+    "exp2": Elementwise(None, None, jnp.exp2, (lambda t, y, x: t.times(y * math.log(2)),), is_costly=True),
+    "log2": Elementwise(None, None, jnp.log2, (lambda t, y, x: t.times(math.log2(math.e) / x),), is_costly=True),
     "tanh": _smooth("tanh", "tanh", lambda x, y: (1.0 - y) * (y + 1.0)),
     "logistic": _smooth("logistic", None, lambda x, y: y * (1.0 - y)),
     "erf": _smooth("erf", "erf", lambda x, y: (-(x * x)).apply("exp") * (2 / math.sqrt(math.pi))),
@@ -102,6 +113,18 @@ ELEMENTWISE = {
         name: Elementwise(name, name, getattr(jnp, f"logical_{name}"), (FLAT,) * (1 + (name != "not")), gives_bool=True)
         for name in LOGIC
     },
+    # Only the pass has integers. They keep their own dtypes, and also take sums, products, choices and comparisons.
+    **{
+        f"bit_{name}": Elementwise(None, None, getattr(lax, f"bitwise_{name}"), (FLAT,) * (1 + (name != "not")))
+        for name in LOGIC
+    },
+    **{name: Elementwise(None, name.replace("_", "-"), getattr(lax, name), (FLAT, FLAT)) for name in SHIFTS},
+    "to_integer": Elementwise(None, None, _cast, (FLAT,)),  # Of a float: towards 0, saturating, and 0 for a NaN.
+    "wrap": Elementwise(None, None, _cast, (FLAT,)),  # From one integer dtype to another.
+    "to_float": Elementwise(None, None, lambda x: x.astype(jnp.float32), (FLAT,)),
+    # The attribute is the float's dtype. Its bits are a signed integer.
+    "to_bits": Elementwise(None, None, _to_bits, (FLAT,)),
+    "from_bits": Elementwise(None, None, lambda x, dtype: x.view(dtype).astype(jnp.float32), (FLAT,)),
 }
 REDUCTIONS = {"sum": Reduction("reduce_sum", 0.0, "add"), "max": Reduction("reduce_max", -math.inf, "max2")}
 
@@ -114,11 +137,14 @@ OF_A_ROW = {
 }
 _STRUCTURAL = {
     *("load", "constant", "placeholder"),  # A piece of an operand, a number, and an argument of a template.
+    "integer",  # A number and its dtype.
+    *("block_max", "spread"),  # From a number for each column to one for each block of so many columns, and back.
     "slopes",  # Of y, and then x and dy/dx in pairs: y, with the derivative of a `custom_jvp`.
     "deferred",  # Of y, and then each x: the same, where the attribute gives the slopes on demand.
     "standardized",  # Of a norm and a piece: (piece - mean) * rstd.
     *("rstd", "center", "variance"),  # Of a norm. RMSNorm's variance is its mean square.
     *("found", "moments", "named"),  # For kernels: a finished sum, a finished norm, and a value with a variable's name.
     *("gaussian", "scaled_erfc", "tanh_of_softplus", "round_unstored"),  # For kernels: cheaper forms.
+    *("nearest_integer", "saturated"),  # The same: `to_integer` of `rint`, and an 8-bit float after its clamp.
 }
 KNOWN = {*ELEMENTWISE, *OF_A_ROW, *_STRUCTURAL}

@@ -6,7 +6,9 @@ compute dtype. `table.py` has the operations.
 A row is one *piece*, unless a region takes it apart as RoPE does. Then all pieces have the same width.
 """
 
+import functools
 import hashlib
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from fusednorm.kernels.ops.table import COMPARISONS, ELEMENTWISE, KNOWN, OF_A_RO
 _FOLDED: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
 } | {"div": np.divide, "sqrt": np.sqrt}
+ROUNDED = ("round", "cast", "from_bits")  # They give a number of the dtype in their attribute.
 
 
 class Load(NamedTuple):
@@ -131,8 +134,18 @@ def apply(op: str, *terms: Term, attribute: Any = None) -> Value:
 
 
 def holds_exactly(dtype: np.dtype, value: Value) -> bool:
-    own = value.attribute.dtype if value.op == "load" else value.attribute if value.op in ("round", "cast") else None
+    own = value.attribute.dtype if value.op == "load" else value.attribute if value.op in ROUNDED else None
     return own is not None and own == dtype
+
+
+def power(x: Value, exponent: Value) -> Value:
+    number = exponent.attribute if exponent.op == "constant" else math.nan
+    if abs(number) == 0.5:
+        return apply("sqrt" if number > 0 else "rsqrt", x)
+    if abs(number) not in range(9):
+        return apply("pow", x, exponent)
+    product = functools.reduce(Value.__mul__, [x] * int(abs(number)), ONE)
+    return product if number >= 0 else ONE / product
 
 
 def total(terms: Iterable[Value]) -> Value:
@@ -172,3 +185,9 @@ def rewrite(
 
 def rewritten(roots: Pieces, given: Mapping[Value, Value], rule: Callable[[Value], Value] = lambda v: v) -> Pieces:
     return tuple(map(rewrite(roots, given, rule).__getitem__, roots))
+
+
+def ties(roots: Iterable[Value]) -> list[Value]:
+    """The tests of whether two numbers are the same, as in a maximum's gradient. A last bit decides those."""
+    tests = (value for value in in_order(roots) if value.op in ("eq", "ne") and len(set(value.arguments)) > 1)
+    return [test for test in tests if not any(x.op in ("constant", "integer") or x.is_bool for x in test.arguments)]

@@ -18,7 +18,13 @@ class Strides(NamedTuple):
 
 
 def _stride(operand: Operand, axis: int) -> int:
-    return 0 if operand.shape[axis] == 1 else math.prod(operand.stored_shape[axis + 1 :])
+    if operand.shape[axis] == 1:
+        return 0
+    return operand.layout.strides[axis] if operand.layout else math.prod(operand.stored_shape[axis + 1 :])
+
+
+def strides_of(operand: Operand) -> Shape:
+    return tuple(_stride(operand, axis) for axis in range(len(operand.shape)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Geometry:
         return any(shape[axis] != 1 for axis in self.row_axes)
 
     def sums_over_rows(self, result: Operand) -> bool:
-        return not result.is_activation and not self.varies_by_row(result.shape)
+        return not result.is_activation and result.repeated == 1 and not self.varies_by_row(result.shape)
 
     def strides(self, operand: Operand) -> Strides:
         """Of one that has the full size, or size 1, along each run."""
@@ -91,6 +97,7 @@ class Geometry:
 
         window = operand.window
         start = window.start * math.prod(operand.stored_shape[window.axis + 1 :]) if window else 0
+        start += operand.layout.start if operand.layout else 0
         column = stride(self.width_axes) or int(operand.pieces > 1)
         return Strides(tuple(map(stride, self.group_axes)), stride(self.row_axes), column, start)
 

@@ -44,6 +44,8 @@ class Split(NamedTuple):
 
 def split_of(call: Call) -> Split | None:
     shape, axes, tensors = call.shape, call.spec.axes, call.tensors.values()
+    if call.region.is_merged:
+        return None
     if any(map(jax.export.is_symbolic_dim, shape)) or 0 in shape or not (split := _by_layout(call)):
         return None
     is_simple = all(t.pieces == 1 and not t.window for t in tensors)

@@ -115,7 +115,18 @@ def trying(call: Call, backend: str, plan: Mapping[str, int]) -> Iterator[None]:
 
     JAX keeps a function's lowering, and knows nothing of plans. So lower a new function object, and only that once.
     """
-    token = _trials.set({**_trials.get({}), key(call): Choice(backend, {backend: dict(plan)})})
+    with in_force({key(call): Choice(backend, {backend: dict(plan)})}):
+        yield
+
+
+def trials() -> Mapping[str, Choice]:
+    return _trials.get({})
+
+
+@contextlib.contextmanager
+def in_force(choices: Mapping[str, Choice]) -> Iterator[None]:
+    """XLA may compile in another thread than the one that lowered, so that one takes over its `trials`."""
+    token = _trials.set({**trials(), **choices})
     try:
         yield
     finally:

@@ -16,6 +16,10 @@ AMBIGUOUS = "Where the compiler left a norm to XLA, every norm of its kind, size
 _NO_KERNEL = "the compiled program has no kernel, as when no gradient passes through the norm"
 
 
+def cannot_compile(fault: str) -> NoGpuCompilerError:
+    return NoGpuCompilerError(f"report must compile the kernels, but can't. {fault}")
+
+
 @contextlib.contextmanager
 def recorded() -> Iterator[list[Fallback]]:
     """Raises after a fault of the installation, as the report would blame the model for it."""
@@ -38,7 +42,7 @@ def recorded() -> Iterator[list[Fallback]]:
         logger.setLevel(level)
         logger.removeFilter(record)
     if fault := next(filter(None, faults), None):
-        raise NoGpuCompilerError(f"report must compile the kernels, but can't. {fault}")
+        raise cannot_compile(fault)
 
 
 def _reason(norm: FoundNorm, fallbacks: Sequence[Fallback], kernels: int) -> str | None:
@@ -47,6 +51,11 @@ def _reason(norm: FoundNorm, fallbacks: Sequence[Fallback], kernels: int) -> str
         if math.prod(norm.shape) in sizes and all(word in call.region.name for word in (norm.kind, *norm.neighbours)):
             return reason + "; shard another axis" * reason.endswith("split over devices")
     return None if kernels else _NO_KERNEL
+
+
+def explained(norm: FoundNorm, fallbacks: Sequence[Fallback]) -> FoundNorm:
+    """One of our layers that took the reference has a reason of its own."""
+    return norm if norm.fused else dataclasses.replace(norm, reason=_reason(norm, fallbacks, 1) or norm.reason)
 
 
 def corrected(norm: FoundNorm, field: str, fallbacks: Sequence[Fallback], kernels: int) -> FoundNorm:

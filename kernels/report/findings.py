@@ -16,19 +16,23 @@ class Report:
     devices: int  # That the program is spread over. Counts are for one.
     norms: list[FoundNorm]
     inference: Comparison
-    training: Comparison | None  # None if there is no gradient to take, and then an assumption says why.
+    training: Comparison | None  # None if there is no gradient to take, or for a step.
     assumptions: list[str]
+    is_step: bool = False  # It has its own gradient or donates, so `inference` is of that whole step.
 
     def __repr__(self) -> str:
-        phases = {"inference": self.inference} | ({"training": self.training} if self.training else {})
+        phases = {"step" if self.is_step else "inference": self.inference} | (
+            {"training": self.training} if self.training else {}
+        )
         where = f"one {self.gpu}{f' of {self.devices}' * (self.devices > 1)}"
         how = "and measured on it" if self.inference.measured else "with nothing run or timed"
         parts = [
             [f"{self.function}: counted from code compiled for {where}, {how}"],
-            text.norm_lines(self.norms) if self.norms else [_NO_NORM],
+            text.norm_lines(self.norms, self.is_step) if self.norms else [_NO_NORM],
             text.count_lines(phases),
             text.measured_lines(phases),
-            self.assumptions,
+            text.share_lines(phases),
+            [*text.caveats(phases), *self.assumptions],
             [text.verdict(phase, comparison) for phase, comparison in phases.items()],
         ]
         return "\n\n".join(filter(None, map("\n".join, parts)))

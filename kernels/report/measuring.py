@@ -21,11 +21,40 @@ def cotangent(aval: Any, seed: int) -> np.ndarray:
     return np.asarray(np.random.default_rng(seed).standard_normal(aval.shape, np.float32), aval.dtype)
 
 
-def _seconds(program: jax.stages.Compiled, inputs: Sequence[jax.Array], calls: int) -> float:
+class _Loop:
+    """Calls a program again and again. As in a training loop, a result takes the place of an input that was donated."""
+
+    def __init__(self, program: jax.stages.Compiled, inputs: Sequence[Any], donated: Sequence[int]) -> None:
+        self._program, self._originals, self._donated = program, inputs, donated
+        self._inputs = [jnp.copy(array) if index in donated else array for index, array in enumerate(inputs)]
+        self._sources: dict[int, int | None] | None = None
+
+    def _matched(self, outputs: Sequence[jax.Array]) -> dict[int, int | None]:
+        def fits(output: jax.Array, given: jax.Array) -> bool:
+            is_alike = (output.shape, output.dtype) == (given.shape, given.dtype)
+            return is_alike and output.sharding.is_equivalent_to(given.sharding, given.ndim)
+
+        sources: dict[int, int | None] = {}
+        for index in (index for index in self._donated if self._inputs[index].is_deleted()):
+            free = (
+                k for k, each in enumerate(outputs) if k not in sources.values() and fits(each, self._inputs[index])
+            )
+            sources[index] = next(free, None)
+        return sources
+
+    def __call__(self) -> Sequence[jax.Array]:
+        outputs = self._program(*self._inputs)
+        self._sources = self._matched(outputs) if self._sources is None else self._sources
+        for index, source in self._sources.items():
+            self._inputs[index] = jnp.copy(self._originals[index]) if source is None else outputs[source]
+        return outputs
+
+
+def _seconds(loop: _Loop, calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls - 1):
-        program(*inputs)
-    jax.block_until_ready(program(*inputs))
+        loop()
+    jax.block_until_ready(loop())
     return (time.perf_counter() - start) / calls
 
 
@@ -38,19 +67,22 @@ def difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
     return float(gaps.max(initial=0)), float(np.abs(before[np.isfinite(before)]).max(initial=0))
 
 
-def measure(programs: Sequence[jax.stages.Compiled], arrays: Sequence[Any], compared: slice) -> Measurement:
+def measure(
+    programs: Sequence[jax.stages.Compiled], arrays: Sequence[Any], compared: slice, donated: Sequence[int] = ()
+) -> Measurement:
     """By the wall clock, which sees launches as a training loop does. `compared` selects outputs."""
     shardings = programs[0].input_shardings[0]  # None for an input that is not used.
     inputs = [array if to is None else jax.device_put(array, to) for array, to in zip(arrays, shardings, strict=True)]
+    loops = [_Loop(program, inputs, donated) for program in programs]
 
-    def values(program: jax.stages.Compiled) -> list[np.ndarray]:
+    def values(loop: _Loop) -> list[np.ndarray]:
         """On the host, so that the GPU need not hold two sets of gradients."""
-        outputs = program(*inputs)[compared]
-        return [np.asarray(each) for each in outputs if not jnp.issubdtype(each.dtype, jax.dtypes.extended)]
+        outputs = loop()[compared]
+        return [np.array(each) for each in outputs if not jnp.issubdtype(each.dtype, jax.dtypes.extended)]
 
-    largest = max(map(difference, *map(values, programs)), default=(0.0, 0.0))
-    calls = int(np.clip(_SAMPLE_SECONDS / _seconds(programs[0], inputs, 1), 1, _MOST_CALLS))
+    largest = max(map(difference, *map(values, loops)), default=(0.0, 0.0))
+    calls = int(np.clip(_SAMPLE_SECONDS / _seconds(loops[0], 1), 1, _MOST_CALLS))
     # In turns, so that a drifting clock slows both alike.
-    rounds = [[_seconds(program, inputs, calls) for program in programs] for _ in range(_ROUNDS)]
+    rounds = [[_seconds(loop, calls) for loop in loops] for _ in range(_ROUNDS)]
     before, after = map(statistics.median, zip(*rounds, strict=True))
     return Measurement(before, after, *largest)

@@ -10,6 +10,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from fusednorm.kernels import fusion
 from fusednorm.kernels.fusion.rewriting import FoundNorm
+from fusednorm.kernels.merging import marking
 from fusednorm.kernels.ops.spec import Spec
 from fusednorm.kernels.tracing.calls import unbound
 from fusednorm.kernels.tracing.trees import Tree, is_array
@@ -37,6 +38,15 @@ class Program:
             return outputs
 
         return Program(jax.make_jaxpr(function)(*self.jaxpr.in_avals), self.results), found
+
+    def marked(self, spec: Spec) -> "Program":
+        """For the pass. With "xla" in the spec, it keeps the pass out, also where the function has a `fuse` in it."""
+
+        def function(*arrays: jax.Array) -> Any:
+            marking.stamp(Program, spec)  # As no user's program is, so that none in a cache stands in for this one.
+            return marking.call(jaxpr_as_fun(self.jaxpr), arrays, {}, spec)
+
+        return Program(jax.make_jaxpr(function)(*self.jaxpr.in_avals), self.results)
 
     def training(self) -> Any:
         """A jaxpr from the inputs and then the cotangents, to the outputs and then the gradients."""

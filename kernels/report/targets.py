@@ -24,12 +24,12 @@ class Target:
     device: Any
     can_run: bool
 
-    def compile(self, jaxpr: Any, shardings: Sequence[Any]) -> jax.stages.Compiled:
+    def compile(self, jaxpr: Any, shardings: Sequence[Any], donated: Sequence[int]) -> jax.stages.Compiled:
         if not self.can_run:
-            return relocation.compile_jaxpr(jaxpr, shardings, self.gpu)
+            return relocation.compile_jaxpr(jaxpr, shardings, self.gpu, donated)
         kept = [sharding if _is_placed(sharding) else None for sharding in shardings]
         with jax.default_device(self.device):
-            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=kept)
+            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=kept, donate_argnums=donated)
             return function.lower(*jaxpr.in_avals).compile()
 
 

@@ -16,9 +16,12 @@ def _tiles_in_flight(ttgir: str) -> int:
 
 
 def compiled_kernel(launch: Launch) -> CompiledKernel:
-    call = launch.call
-    compiled = toolchain.compile_alone(launch, call.gpu)
-    sass, registers, stack_bytes = toolchain.disassemble(compiled)
+    compiled = toolchain.compile_alone(launch, launch.call.gpu)
+    return described(launch, compiled.asm["cubin"], compiled.metadata.shared, _tiles_in_flight(compiled.asm["ttgir"]))
+
+
+def described(launch: Launch, cubin: bytes, shared_bytes: int, tiles_in_flight: int = 1) -> CompiledKernel:
+    call, (sass, registers, stack_bytes) = launch.call, toolchain.disassemble(cubin)
     plan, geometry = launch.plan, Geometry.of(call)
     streamed = [t for t in launch.inputs if t.is_activation or geometry.varies_by_row(t.shape)]
     elements, lanes_used = plan.tile_rows * plan.segment, plan.lanes_used(call.width)
@@ -28,10 +31,10 @@ def compiled_kernel(launch: Launch) -> CompiledKernel:
         sass=sass,
         registers=registers,
         spilled_bytes=stack_bytes,
-        shared_bytes=compiled.metadata.shared,
+        shared_bytes=shared_bytes,
         threads=32 * plan.warps,
         programs=launch.programs,
-        bytes_in_flight=tile_bytes * _tiles_in_flight(compiled.asm["ttgir"]),
+        bytes_in_flight=tile_bytes * tiles_in_flight,
         tile_elements=elements * call.largest.pieces,
         lanes_used=lanes_used,
         elements=math.prod(call.shape) * call.largest.pieces,

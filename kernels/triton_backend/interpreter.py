@@ -7,6 +7,7 @@ some releases lets a NaN through `minimum`. This module mends those for the leng
 import contextlib
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -28,7 +29,7 @@ _MOST_PROGRAMS = 2**31 - 1
 _MOST_THREADS = 1024
 _CHAIN = 8  # A thread adds the neighbours that it loaded one after another. From there on the GPU sums as a tree.
 _NARROW_FLOATS = {"bf16": jnp.bfloat16, "fp8e4nv": jnp.float8_e4m3fn, "fp8e5": jnp.float8_e5m2}
-_LIBDEVICE = {name: getattr(np, name) for name in ("tanh", "log1p", "expm1", "pow", "rint")}
+_LIBDEVICE = {name: getattr(np, name) for name in ("tanh", "log1p", "expm1", "pow", "rint", "exp2", "log2")}
 _LIBDEVICE["erfc"] = np.vectorize(math.erfc, otypes=[float])
 _INSTRUCTIONS = {
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
@@ -63,6 +64,10 @@ def _flushed(x: np.ndarray) -> np.ndarray:
 
 
 def _assembly(text: str, _: str, tensors: list[Any], *__: Any, **___: Any) -> Any:
+    if whole := re.match(r"cvt\.r([zn])i\.([su])(\d+)\.f32", text):
+        limits, x = np.iinfo(f"{'u' * (whole[2] == 'u')}int{whole[3]}"), tensors[0].handle.data.astype(np.float64)
+        x = np.nan_to_num(np.trunc(x) if whole[1] == "z" else np.rint(x)).clip(limits.min, limits.max)
+        return _tensor(x.astype(np.int64).astype(np.int32), tl.int32)
     return _in_numpy(_INSTRUCTIONS[text.split()[0]], tensors[0].to(tl.float32))
 
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from fusednorm.kernels.ops.operands import Operand, Shape
+from fusednorm.kernels.ops.operands import Layout, Operand, Shape
 from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.ops.values import loaded_names
+from fusednorm.kernels.ops.values import loaded_names, ties
 from fusednorm.kernels.planning import exchanges
 from fusednorm.kernels.planning.exchanges import Exchange, Formula
 from fusednorm.kernels.planning.geometry import Geometry
@@ -22,7 +22,7 @@ _LONGEST_CONSTANT_GROUP = 256  # Heads and batches are seldom longer, and dividi
 _WIDEST_UNMASKED = 128
 # As in the skeleton.
 _ONCE, _EARLY, _LATE = range(3)
-_SUM, _MEAN, _SPREAD = range(3)
+_SUM, _MEAN, _SPREAD, _MAX = range(4)
 Constants = dict[str, Any]
 
 
@@ -50,6 +50,7 @@ class Job(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Launch:
     name: str
+    job: Job
     call: Call
     source: str
     programs: int
@@ -61,6 +62,11 @@ class Launch:
     options: dict[str, Any]  # For the compiler.
     may_flush: bool  # Subnormals, in the maths library.
     overwrites: tuple[int, int] | None = None  # An input, and the output that takes its memory.
+    extras: tuple[Operand, ...] = ()  # Between the inputs and the outputs: counters, and arrays that are updated.
+
+    @property
+    def arrays(self) -> tuple[Operand, ...]:
+        return self.inputs + self.extras + self.outputs
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
@@ -75,7 +81,10 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
         first, formula = exchanges.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
         launches.append(_Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
         inputs += stored
-    return [*launches, persistent(call, plans.for_few_rows(call, plan), formula, Job("backward"), inputs)]
+    return [
+        *launches,
+        persistent(call, plans.for_few_rows(call, plan), formula, Job(call.region.direction or "backward"), inputs),
+    ]
 
 
 def _tiles(call: Call, plan: Plan) -> int:
@@ -93,14 +102,33 @@ def persistent(
     geometry, segments = Geometry.of(call), math.ceil(call.width / plan.segment)
     resident = call.persistent_sms * plan.programs_per_sm
     programs = row_programs or max(1, min(_tiles(call, plan), resident // (segments * math.prod(geometry.groups))))
+    for result in filter(geometry.sums_over_rows, call.results):
+        if result.layout and result.layout.slabs:
+            groups = zip(geometry.group_axes, geometry.groups, strict=True)
+            programs = max(1, result.layout.slabs // math.prod(n for run, n in groups if run[0] in result.broadcast))
 
     def written(result: Operand) -> Operand:
         shape = result._replace(broadcast=() if result.is_wide else call.spec.axes).within(call.shape).shape
         shape = _with_size(shape, geometry.row_axes, programs) if geometry.sums_over_rows(result) else shape
+        if result.layout:
+            return _in_slabs(result, shape)
         return result if shape == result.shape else result._replace(shape=shape, dtype=call.spec.compute_dtype)
 
     outputs = tuple(map(written, call.results))
     return _Launcher(call, plan, formula, job, is_persistent=True).launch(inputs, outputs, programs, segments)
+
+
+def _in_slabs(result: Operand, shape: Shape) -> Operand:
+    """With a partial sum for each place along the axes where `shape` is larger."""
+    assert result.layout is not None
+    strides, slabs = list(result.layout.strides), 1
+    for axis in reversed([axis for axis, size in enumerate(shape) if size != result.shape[axis]]):
+        strides[axis], slabs = slabs * result.layout.slab, slabs * shape[axis]
+    layout = result.layout._replace(strides=tuple(strides), size=result.layout.size * slabs)
+    if layout.slabs_last:
+        pairs = zip(strides, result.shape, strict=True)
+        layout = layout._replace(strides=tuple(stride * (slabs if size > 1 else 1) for stride, size in pairs))
+    return result._replace(shape=shape, layout=layout)
 
 
 def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
@@ -109,7 +137,9 @@ def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
 
 def bare(operands: Sequence[Operand]) -> tuple[Operand, ...]:
     """Only what a kernel's source depends on."""
-    return tuple(Operand(t.name, t.dtype, role=t.role, pieces=t.pieces) for t in operands)
+    layouts = (t.layout and Layout((), 0, 0, t.layout.moves) for t in operands)
+    pairs = zip(operands, layouts, strict=True)
+    return tuple(Operand(t.name, t.dtype, role=t.role, pieces=t.pieces, layout=layout) for t, layout in pairs)
 
 
 def exchange_constants(each: Exchange, call: Call) -> Constants:
@@ -169,6 +199,7 @@ class _Launcher:
         runs = [(geometry.row_axes, _ROWS if rows == geometry.rows else _ROW_PROGRAMS)]
         runs += [(run, index) for index, run in enumerate(self.long_groups, 2)]
         variable = [(run, by) for run, by in runs if not operand.window or operand.window.axis not in run]
+        variable *= not operand.layout
 
         def scaled(stride: int, run: tuple[int, ...]) -> Scaled:
             inside = [(inner, by) for inner, by in variable if inner and run and inner > run and stride]
@@ -194,6 +225,7 @@ class _Launcher:
         return self._array(operand) | dict(
             when=self._when(operand),
             is_bool=operand.dtype == bool,
+            stays_integer=operand.dtype.kind in "iu" and self.call.region.is_merged,
             is_streamed=operand.is_activation,
             widens_pairs=operand.is_activation and operand.dtype.name == "bfloat16" and not is_short_of_registers,
             is_one_row=is_shared and not (operand.is_wide and geometry.rows_are_contiguous and operand.repeated == 1),
@@ -206,6 +238,7 @@ class _Launcher:
         is_summed = self.is_persistent and self.geometry.sums_over_rows(self.call.tensors[outputs[k].name])
         place = dict(row=Scaled(1), column=Scaled(1, (_ROW_PROGRAMS,))) if is_summed and self.job.slabs_last else {}
         keeps = _MEAN if k in self.job.means else _SPREAD if k - 1 in self.job.means else _SUM
+        keeps = _MAX if (layout := outputs[k].layout) and layout.reduction == "max" else keeps
         first = sum(before.pieces for before in outputs[:k])
         return self._array(outputs[k]) | place | dict(first=first, is_summed=is_summed, keeps=keeps)
 
@@ -243,7 +276,10 @@ class _Launcher:
         """Whether a product and a sum may become one instruction, which rounds once."""
         call = self.call
         # A maximum's gradient looks for an equal value, and one that is worked out twice must then round alike.
-        if call.kind == "backward" and any(each.maxima for each in cheaper.formula_of(call).exchanges):
+        may_compare = call.kind == "backward" or call.region.is_merged
+        if may_compare and any(each.maxima for each in exchanges.of_call(call).exchanges):
+            return False
+        if call.region.is_merged and any(tie.is_wide for tie in ties([*self.formula.summed, *self.formula.results])):
             return False
         # With one column each, threads would add their own exact product to another's rounded one, and so disagree.
         is_vectorized = self.geometry.rows_are_contiguous and call.width % plans.vector_of(call) == 0
@@ -287,11 +323,28 @@ class _Launcher:
             read_again="evict_last" * plan.evict,
             read_last="evict_first" * plan.evict,
         )
-        text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups))
+        moves = [move for t in (*inputs, *outputs) if t.layout for move in t.layout.moves]
+        wanted = {move.counter for move in moves} | {f"{t.name}_before" for t in outputs}
+        extras = tuple(t for t in call.operands if t.name in wanted)
+        text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups), bare(extras))
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
         arrays = tuple(inputs), tuple(outputs)
         options: dict[str, Any] = {"enable_fp_fusion": self._may_contract()}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:
             options["maxnreg"] = 255  # Or ptxas may spill a little to make room for programs that never come.
         may_flush, overwrites = cheaper.may_flush(formula), self._overwrites(*arrays)
-        return Launch(self.name, call, text, programs, plan, sizes, *arrays, constants, options, may_flush, overwrites)
+        return Launch(
+            self.name,
+            self.job,
+            call,
+            text,
+            programs,
+            plan,
+            sizes,
+            *arrays,
+            constants,
+            options,
+            may_flush,
+            overwrites,
+            extras,
+        )

@@ -17,7 +17,7 @@ import numpy as np
 from fusednorm.kernels.ops import reference
 from fusednorm.kernels.ops.operands import Arrays, Operand, Shape
 from fusednorm.kernels.ops.regions import Region
-from fusednorm.kernels.ops.spec import Call, Operation, next_power_of_two
+from fusednorm.kernels.ops.spec import Call, Operation
 from fusednorm.kernels.ops.values import Value, constant, rewrite
 from fusednorm.kernels.planning.splitting import Split
 from fusednorm.kernels.triton_backend import launches, plans
@@ -26,19 +26,12 @@ from fusednorm.kernels.triton_backend.launches import Job, Launch
 from fusednorm.kernels.triton_backend.plans import Plan
 
 _SLAB = 256  # Pixels. A partial sum is written and read in f32, which is then 1.6% of a bf16 tensor.
-_PROGRAMS_PER_SM = 4
 Outputs = Mapping[Operand, Value]
 
 
 def candidates(call: Call, split: Split) -> Iterator[Plan]:
     """For all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
-    vector, most = plans.vector_of(call), next_power_of_two(split.channels)
-    # Whole cache lines, and no masks where that can be.
-    blocks = sorted((min(threads * vector, most) for threads in (16, 8, 4)), key=lambda b: split.channels % b != 0)
-    accesses = (2, 1, 4) if call.kind == "forward" else (1, 2)  # For each thread. The backward holds more for each.
-    for programs, warps, count, block in itertools.product((_PROGRAMS_PER_SM, 8), (4, 8), accesses, blocks[:2]):
-        if warps == 4 or programs == _PROGRAMS_PER_SM:
-            yield Plan(32 * warps * vector * count // block, block, 1, warps, programs_per_sm=programs * 4 // warps)
+    return plans.in_strips(call, split.channels, call.kind != "forward")
 
 
 def _unnamed(value: Value) -> Value:

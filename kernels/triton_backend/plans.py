@@ -24,6 +24,7 @@ _CACHE_LINE_THREADS = 8  # So many accesses fill a cache line.
 _STRIDED_THREADS = 4  # So many fill the 64 bytes that HBM transfers at a time.
 _LEAST_THREADS = 128  # A warp for each of an SM's four schedulers.
 _LEAST_LANES_USED = 0.85
+_STRIPS_PER_SM = 4
 _MOST_BLOCKS = 16  # More compile slowly, and make long chains of native sums.
 _MOST_COLUMNS = {"forward": 32, "backward": 16}  # In one access of each piece, if a row has many.
 # What others measured to be fastest on an H100, each up to a width.
@@ -79,6 +80,12 @@ def vector_of(call: Call) -> int:
     return max(1, min(vector, next_power_of_two(_MOST_COLUMNS[call.kind] // pieces + 1) // 2))
 
 
+def fewest_columns(call: Call) -> int:
+    """That a tile's block must have, to hold a whole block of a quantizer."""
+    values = in_order(itertools.chain(*call.formulas.values()))
+    return max([*(v.attribute for v in values if v.op == "block_max"), *(t.repeated for t in call.results)])
+
+
 def can_hold_parameters(call: Call, plan: Plan) -> bool:
     """Whether the forward has the registers to load streamed parameters before its exchanges."""
     planner = _Planner(call)
@@ -90,7 +97,7 @@ class _Planner:
         self.call, self.geometry, formula = call, Geometry.of(call), exchanges.of_call(call)
         self.backward = call.kind == "backward"
         self.contiguous = self.geometry.rows_are_contiguous
-        self.vector = vector_of(call)
+        self.vector, self.fewest_columns = vector_of(call), fewest_columns(call)
         self.most_rows, alignment = self.geometry.row_class or (0, call.width)
         self.aligned = alignment % self.vector == 0
         self.word = call.spec.compute_dtype.itemsize // 4  # Registers for a number.
@@ -190,7 +197,8 @@ class _Planner:
         ):
             tile = self.tile(1 << power, elements, vector)
             fills_threads = tile.blocks == 1 or tile.tile_rows * tile.block >= tile.threads * vector
-            if tile.threads <= self.most_threads and tile.blocks <= _MOST_BLOCKS and fills_threads:
+            is_within_limits = tile.threads <= self.most_threads and tile.blocks <= _MOST_BLOCKS
+            if is_within_limits and fills_threads and tile.block >= self.fewest_columns:
                 yield tile
 
     def resident(self, elements: int) -> Iterator[Plan]:
@@ -258,7 +266,22 @@ class _Planner:
 def candidates(call: Call) -> Iterator[Plan]:
     """The built-in plan, then others worth timing."""
     planner = _Planner(call)
-    return itertools.chain([planner.best()], planner.published(), planner.alternatives())
+    if call.region.is_merged and planner.contiguous and not exchanges.of_call(call).exchanges:
+        return (planner.staged(plan) for plan in in_strips(call, call.width, planner.weight > 1))
+    others = itertools.chain(planner.published(), planner.alternatives())
+    return itertools.chain([planner.best()], (plan for plan in others if plan.block >= planner.fewest_columns))
+
+
+def in_strips(call: Call, width: int, holds_much: bool) -> Iterator[Plan]:
+    """For sums down the columns and none along the row: each program keeps to a narrow strip."""
+    vector, most = vector_of(call), next_power_of_two(width)
+    # Whole cache lines, and no masks where that can be.
+    fewest = min(fewest_columns(call), _LEAST_THREADS * vector)
+    blocks = sorted((min(max(n * vector, fewest), most) for n in (16, 8, 4)), key=lambda b: width % b != 0)
+    accesses = (1, 2) if holds_much else (2, 1, 4)  # For each thread.
+    for programs, warps, count, block in itertools.product((_STRIPS_PER_SM, 8), (4, 8), accesses, blocks[:2]):
+        if warps == 4 or programs == _STRIPS_PER_SM:
+            yield Plan(32 * warps * vector * count // block, block, 1, warps, programs_per_sm=programs * 4 // warps)
 
 
 def across_columns(call: Call) -> Plan:
@@ -278,7 +301,8 @@ def for_few_rows(call: Call, plan: Plan) -> Plan:
     programs = call.gpu.sm_count * plan.programs_per_sm // segments
     written = programs * summed * call.width * call.spec.compute_dtype.itemsize
     share = 2 * written / sum(t.nbytes for t in call.tensors.values())
-    if share <= (0.03 if call.region.plain else 0.01) or geometry.row_class:
+    is_in_strips = call.region.is_merged and not exchanges.of_call(call).exchanges
+    if share <= (0.03 if call.region.plain else 0.01) or geometry.row_class or is_in_strips:
         return plan
     if segments > 1:
         return across_columns(call) if all(t.pieces == 1 for t in call.tensors.values()) else plan
@@ -298,3 +322,14 @@ def built_in(call: Call) -> Plan:
 
 def staged(call: Call, plan: Plan) -> Plan:
     return _Planner(call).staged(plan)
+
+
+def with_fewer_registers(call: Call, plan: Plan) -> Iterator[Plan]:
+    """To try in turn, where that plan spills."""
+    planner = _Planner(call)
+    lighter = [each for each in planner.resident(planner.vector) if each.elements_per_thread < plan.elements_per_thread]
+    yield from sorted(lighter, key=planner.shortcomings)[:1]
+    if planner.backward and planner.aligned and not plan.recompute and plan.segment >= call.width:
+        yield dataclasses.replace(plan, recompute=1)
+    if (looped := planner.looped(128 if planner.backward else 256, 1)) != plan:
+        yield looped

@@ -11,14 +11,14 @@ of their own, and then each program takes one segment of the columns. The passes
 import triton
 import triton.language as tl
 
-from fusednorm.kernels.triton_backend.codegen.elementary import widen
+from fusednorm.kernels.triton_backend.codegen.elementary import maximum, widen
 from fusednorm.kernels.triton_backend.statistics import add, merged, no_sums, one_exchange, tile_sums
 from fusednorm.kernels.triton_backend.tiles import coordinate, load, rows_inside, run_time_sizes, store
 
 # When an input is loaded: once for all of a program's tiles, before a tile's exchanges, or after them.
 _ONCE, _EARLY, _LATE = map(tl.constexpr, range(3))
-# What a summed output keeps: a sum, a mean, or the sum of squares about the mean before it, by Welford's method.
-_SUM, _MEAN, _SPREAD = map(tl.constexpr, range(3))
+# What a summed output keeps: a sum, a mean, the sum of squares about the mean before it (by Welford), or a maximum.
+_SUM, _MEAN, _SPREAD, _MAX = map(tl.constexpr, range(4))
 
 
 @triton.jit
@@ -54,7 +54,9 @@ def _each_block(
                 value = tiles[k][i][piece]
                 if after is not None and c.inputs[k].is_recomputed:
                     value *= tl.minimum(tl.abs(after) + 1, 1.0).to(value.dtype)  # The minimum ignores a NaN.
-                block += (value != 0 if c.inputs[k].is_bool else widen(value, c.inputs[k], c),)
+                if not c.inputs[k].stays_integer:
+                    value = value != 0 if c.inputs[k].is_bool else widen(value, c.inputs[k], c)
+                block += (value,)
         results += (function(block, found, c),)
     return results
 
@@ -109,7 +111,9 @@ def _finish_tile(
             block = ()
             for piece in tl.static_range(c.outputs[k].pieces):
                 value = values[i][c.outputs[k].first + piece]
-                value = tl.broadcast_to(value, (c.tile_rows, c.block if c.outputs[k].is_wide else 1))
+                value = tl.broadcast_to(
+                    value, (c.tile_rows, c.block // c.outputs[k].repeated if c.outputs[k].is_wide else 1)
+                )
                 if c.outputs[k].is_summed:
                     before = sums[len(new_sums)][i][piece]
                     if c.outputs[k].keeps == _MEAN:
@@ -118,7 +122,8 @@ def _finish_tile(
                     elif c.outputs[k].keeps == _SPREAD:
                         last = sums[len(new_sums) - 1][i][piece]
                         value = (value - last) * (value - new_sums[len(new_sums) - 1][i][piece])
-                    value = tl.where(rows_inside(at, c), before + value, before) if c.is_ragged else before + value
+                    value = maximum(before, value) if c.outputs[k].keeps == _MAX else before + value
+                    value = tl.where(rows_inside(at, c), value, before) if c.is_ragged else value
                 block += (value,)
             tile += (block,)
         if c.outputs[k].is_summed:
@@ -171,6 +176,8 @@ def _store_sums(outputs: tl.tuple, sums: tl.tuple, at: tl.tuple, c: tl.constexpr
             for piece in tl.static_range(len(sums[s][i])):
                 if c.outputs[c.summed[s]].keeps == _SUM:
                     block += (_down(sums[s][i][piece]),)
+                elif c.outputs[c.summed[s]].keeps == _MAX:
+                    block += (tl.reduce(sums[s][i][piece], 0, maximum, keep_dims=True),)
                 elif c.outputs[c.summed[s]].keeps == _MEAN:
                     block += (_merged_moments(sums[s][i][piece], sums[s + 1][i][piece], at, c)[0],)
                 else:
@@ -195,6 +202,8 @@ def run(
         shared, sums = _loaded(inputs, None, _ONCE, (tl.cast(0, c.row_dtype), column, n), "", c), ()
         for s in tl.static_range(len(c.summed)):
             zeros = tl.full((c.tile_rows, c.block if c.outputs[c.summed[s]].is_wide else 1), 0, c.compute_dtype)
+            if c.outputs[c.summed[s]].keeps == _MAX:
+                zeros -= float("inf")
             sums += (((zeros,) * c.outputs[c.summed[s]].pieces,) * (c.blocks if c.outputs[c.summed[s]].is_wide else 1),)
         for row in tl.range(first_row, n[0], n[1].to(c.row_dtype) * c.tile_rows, num_stages=c.stages):
             at = ((n[0] - 1) // c.tile_rows * c.tile_rows - row if c.is_reversed else row, column, n)

@@ -4,8 +4,9 @@ import importlib
 import itertools
 
 from fusednorm.kernels import compat
+from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.ops.values import in_order
+from fusednorm.kernels.ops.values import ROUNDED, in_order
 
 _TOOLCHAIN = "fusednorm.kernels.triton_backend.toolchain"
 _INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run: pip install jax-triton 'jax[cuda13]'"
@@ -23,19 +24,23 @@ def _import_fault(interpret: bool) -> str | None:
         return f"{package} does not import ({type(error).__name__}: {error}). {_INSTALL}"
 
 
+def fault_on(gpu: Gpu, interpret: bool = False) -> str | None:
+    if gpu.compute_capability < 80:
+        return f"Triton needs compute capability 8.0, and {gpu.name} has {gpu.compute_capability / 10}"
+    return (None if interpret else compat.refused_plugin()) or _import_fault(interpret)
+
+
 def missing(call: Call) -> str | None:
-    if call.gpu.compute_capability < 80:
-        return f"Triton needs compute capability 8.0, and {call.gpu.name} has {call.gpu.compute_capability / 10}"
-    return (None if call.spec.interpret else compat.refused_plugin()) or _import_fault(call.spec.interpret)
+    return fault_on(call.gpu, call.spec.interpret)
 
 
 def refusal(call: Call) -> str | None:
     values = in_order(itertools.chain(*call.formulas.values()))
-    dtypes = {t.dtype for t in call.tensors.values()} | {v.attribute for v in values if v.op in ("round", "cast")}
+    dtypes = {t.dtype for t in call.tensors.values()} | {v.attribute for v in values if v.op in (*ROUNDED, "to_bits")}
     if call.gpu.compute_capability < 89 and any(dtype.name.startswith("float8") for dtype in dtypes):
         return f"it takes 8-bit floats from compute capability 8.9, and {call.gpu.name} has less"
-    if call.spec.compute_dtype.itemsize > 4 and any(value.op == "reduce_precision" for value in values):
-        return "it takes no reduce_precision beside f64"
+    if call.spec.compute_dtype.itemsize > 4 and any(v.op in ("reduce_precision", "to_integer") for v in values):
+        return "it takes no reduce_precision, and no cast to an integer, beside f64"
     return None
 
 

@@ -84,6 +84,20 @@ def _place(
 
 
 @triton.jit
+def _place_of_scales(a: tl.constexpr, at: tl.tuple, index: tl.constexpr, c: tl.constexpr) -> tl.tuple:
+    """The same for a result with one number for several columns, of which a block holds only that one."""
+    rows = tl.arange(0, c.tile_rows)[:, None].to(tl.int64)
+    columns = (at[1] + index * c.block) // a.repeated + tl.arange(0, c.block // a.repeated)[None, :]
+    offsets = rows * _value(a.row, at[2], tl.int64) + columns.to(tl.int64) * _value(a.column, at[2], tl.int64)
+    inside = tl.full(offsets.shape, True, tl.int1)
+    if c.is_ragged:
+        inside &= rows_inside(at, c)
+    if index >= c.whole_blocks:
+        inside &= columns < c.width // a.repeated
+    return offsets, inside
+
+
+@triton.jit
 def _apart(values: tl.tensor, turns: tl.constexpr) -> tl.tuple:
     if turns == 1:
         pieces = (values,)
@@ -131,7 +145,7 @@ def store(array: tl.tensor, a: tl.constexpr, at: tl.tuple, tile: tl.tuple, c: tl
     start = _corner(array, a, at, c)
     for i in tl.static_range(c.blocks if a.is_wide else 1):
         for first in tl.static_range(0, a.pieces, a.turns):
-            offsets, inside = _place(a, at, height, i, first, c)
+            offsets, inside = _place(a, at, height, i, first, c) if a.repeated == 1 else _place_of_scales(a, at, i, c)
             if not a.is_wide and c.segment < c.width:  # The first segment stores it for all.
                 inside &= at[1] == 0
             tl.store(start + offsets, narrow(_together(tile[i], first, 1, a.turns), array.dtype.element_ty), inside)

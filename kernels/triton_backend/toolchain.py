@@ -20,14 +20,15 @@ from unittest import mock
 import jax
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 from triton.compiler import ASTSource
 
 from fusednorm.kernels.compat import lowering_rules, staging
-from fusednorm.kernels.offline.traffic import BYTES_NOTE
+from fusednorm.kernels.offline.traffic import BYTES_NOTE, KERNEL_NOTE
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.operands import stored
 from fusednorm.kernels.ops.spec import logger
+from fusednorm.kernels.planning import noted
 from fusednorm.kernels.triton_backend.constants import Constants, triton_dtype
 from fusednorm.kernels.triton_backend.launches import Launch
 
@@ -117,6 +118,14 @@ def version_conflict() -> str | None:
     return None
 
 
+def _can_join_a_group(launch: Launch) -> bool:
+    """Whether it works out all of its call's formulas, as they stand, and nobody asked for this very kernel."""
+    call = launch.call
+    is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.means
+    is_simple = all(t.pieces == 1 and not t.window and not t.layout for t in call.tensors.values())
+    return is_whole and is_simple and call.spec.implementation is None
+
+
 def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
     def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
         # jax-triton compiles as it lowers, and takes a size past 32 bits only in 64-bit mode.
@@ -125,6 +134,8 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
             _forget_old_kernels(kernel_of(launch.source, launch.name))
         if launch.overwrites:
             lowering_rules.alias(lowered[0].owner, *launch.overwrites)
+        for key in (KERNEL_NOTE, noted.KEY) if _can_join_a_group(launch) else (KERNEL_NOTE,):
+            lowering_rules.annotate(lowered[0].owner, key, noted.note_of(launch))
         if any(operand.window for operand in launch.inputs):  # XLA's text shows only the whole array.
             lowering_rules.annotate(
                 lowered[0].owner, BYTES_NOTE, str(sum(t.nbytes for t in launch.inputs + launch.outputs))
@@ -150,7 +161,7 @@ def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array
 
 def compile_alone(launch: Launch, gpu: Gpu) -> Any:
     """With the signature, alignment and options that jax-triton gives it. It makes a size of 1 a constant."""
-    kernel, arrays = kernel_of(launch.source, launch.name), launch.inputs + launch.outputs
+    kernel, arrays = kernel_of(launch.source, launch.name), launch.arrays
     sizes = dict(zip(kernel.arg_names, launch.sizes, strict=False))
     signature = {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
     signature |= {t.name: "*i1" if t.dtype == bool else f"*{triton_dtype(t.dtype).mangle()}" for t in arrays}
@@ -163,11 +174,23 @@ def compile_alone(launch: Launch, gpu: Gpu) -> Any:
         return triton.compile(source, target=GPUTarget("cuda", gpu.compute_capability, 32), options=options)
 
 
-def disassemble(compiled: Any) -> tuple[str, int, int]:
+def assemble(ptx: str) -> bytes:
+    """With Triton's own ptxas. XLA's, which builds what runs, may differ by a few registers."""
+    target = re.search(r"\.target (sm_(\d+)\w*)", ptx)
+    assert target is not None
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = pathlib.Path(folder, "kernel.ptx"), pathlib.Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        command = [get_ptxas(int(target[2])).path, f"--gpu-name={target[1]}", source, "-o", cubin]
+        subprocess.run(command, check=True, capture_output=True)
+        return cubin.read_bytes()
+
+
+def disassemble(binary: bytes) -> tuple[str, int, int]:
     """The SASS, and the registers and stack bytes of a thread."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = pathlib.Path(folder, "kernel.cubin")
-        cubin.write_bytes(compiled.asm["cubin"])
+        cubin.write_bytes(binary)
 
         def run(tool: Any, *flags: str) -> str:
             return subprocess.run([tool.path, *flags, cubin], check=True, capture_output=True, text=True).stdout

@@ -55,7 +55,8 @@ def test_the_default_tests_checks_and_times_in_under_ten_minutes(script, tmp_pat
     check, norms, fused, models = done.commands
     assert (check.command, norms.command, norms.short, models.operation) == ("check", "time", True, ["block", "decode"])
     assert flags.selected(models).in_models == ["default", "triton"]
-    assert fused.command == "time" and flags.selected(fused).sites() and flags.selected(fused).blocks()
+    assert fused.command == "time" and flags.selected(fused).blocks()
+    assert {"adaln", "mxfp8"} <= {site.name for site in flags.selected(fused).sites()}
     assert [command.json.stem for command in done.commands] == ["check", "time", "fuse", "models"]
     # No time has passed, so the limits are the deadlines.
     assert max(done.limits) + 10 < 600

@@ -99,6 +99,7 @@ def check_drawn_case(seed, **backend):
 
 
 @pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 48))])
+@pytest.mark.sweep
 def test_drawn_arguments(seed):
     check_drawn_case(seed)
 

@@ -109,6 +109,7 @@ def test_real_activations_through_the_interpreted_kernels(norms, dtype, promote_
 @pytest.mark.parametrize("residual", [None, "bfloat16"], ids=["plain", "residual"])
 @pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.sweep
 def test_real_activations_and_gradients_through_the_machine_code(norms, backend, center, residual):
     case = accuracy.Case((ROWS, 768), "bfloat16", center, residual=residual, epsilon=1e-5)
     step = machine_code.Executable(accuracy.step(case, implementation=backend), shapes.structs(case), gpu=with_sms(1))

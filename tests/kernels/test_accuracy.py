@@ -34,6 +34,7 @@ def hard_cases():
 
 
 @pytest.mark.parametrize(("backend", "case"), list(hard_cases()))
+@pytest.mark.sweep
 def test_meets_the_bounds(backend, case):
     assert not accuracy.failures(case, **backend)
 

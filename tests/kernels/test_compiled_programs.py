@@ -54,6 +54,7 @@ def test_a_small_batch_writes_one_row_of_partial_sums_for_each_sm(backend):
 
 
 @pytest.mark.parametrize("case", list(workloads()))
+@pytest.mark.sweep
 def test_launches_and_bytes(case):
     forward, structs, least = accuracy.forward(case), shapes.structs(case), shapes.least_bytes(case)
     inference = count(accuracy.forward(case, implementation="triton"), shapes.operands(structs))

@@ -150,6 +150,7 @@ def test_a_weakly_typed_residual_gives_way(dtype, number, wide):
 @pytest.mark.parametrize(
     ("width", "param_dtype"), [(256, "bfloat16"), pytest.param(16384, "float32", marks=pytest.mark.slow)]
 )
+@pytest.mark.sweep
 def test_a_rows_bits_do_not_depend_on_its_batch_with_per_sample_parameters(backend, center, width, param_dtype):
     case = Case((4, 3, width), center=center, param_shape=(4, 1, width), param_dtype=param_dtype, use_bias=False)
     values = accuracy.inputs(case)

@@ -105,6 +105,7 @@ def compiles(monkeypatch):
     ],
     ids=["shared", "per sample", "first axis", "wide middle axis", "per position"],
 )
+@pytest.mark.sweep
 def test_new_lengths_share_their_kernels(case_at, compiles):
     for length in (*range(8192, 8201), 9000, 12288, 50001):
         offline.lower(*training(case_at(length)))

@@ -54,6 +54,7 @@ PALLAS_NORM = norms(st.sampled_from([64, 128, 384, 1152]), FLOATS[:3], any_axis=
 
 @pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in (1, 2))])
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.sweep
 def test_any_norm_meets_the_bounds(name, batch):
     backend = EVERY[name]
     strategy, examples = ANY_NORM, 11

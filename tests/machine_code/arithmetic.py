@@ -16,7 +16,8 @@ _FLOATS |= {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 TYPES = {f"{kind}{8 * size}": f"{'i' if kind == 's' else 'u'}{size}" for kind in "bus" for size in (1, 2, 4, 8)}
 TYPES = {name: np.dtype(dtype) for name, dtype in (TYPES | _FLOATS | {"pred": bool}).items()}
 TYPES |= {
-    f"{name}x2": np.dtype(f"u{2 * TYPES[name].itemsize}") for name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16")
+    f"{name}x2": np.dtype(f"u{2 * TYPES[name].itemsize}")
+    for name in ("f32", "f16", "bf16", "e4m3", "e5m2", "s16", "u16")
 }
 
 
@@ -192,8 +193,9 @@ def _function(parts, kind):
         return _conversion(set(parts[1:-1]), parts[-1], kind) if parts[-1] in TYPES else None
     if parts[0] == "setp":
         return _comparison(name, kind)
-    if kind == "s16x2":
-        return (lambda a, b: (a.view(np.int16) + b.view(np.int16)).view(a.dtype)) if name == "add" else None
+    if kind in ("s16x2", "u16x2"):
+        half = _element(kind)
+        return (lambda a, b: INTEGER[name](a.view(half), b.view(half)).view(a.dtype)) if name in INTEGER else None
     if name in ANY_TYPE or not _is_float(kind):
         return (ANY_TYPE | INTEGER).get(name)
     modifiers = _FLOAT_MODIFIERS.intersection(parts)

@@ -1,33 +1,26 @@
-"""Compiles a function for a GPU, and runs it here: its kernels in the simulator, and all else in XLA on the CPU.
+"""Compiles a function for GPUs, and runs that very program here, instruction by instruction in its schedule.
 
-The CPU gets the module that was lowered for the GPU, with a host callback in the place of each kernel's custom call.
+Our kernels run in the simulator, and XLA's on the CPU. Each array has a first axis for the devices.
 """
 
-import codecs
 import dataclasses
 import functools
-import itertools
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax._src.interpreters import mlir
-from jax.extend.core import Primitive
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func
 
 from fusednorm.kernels import offline
 from fusednorm.kernels.ops import device
-from tests.machine_code import payloads, simulator
+from fusednorm.kernels.scheduled.program import TUPLE, Type, leaves
+from tests.machine_code import buffers, on_cpu, payloads, simulator
 from tests.machine_code.memory import require
 from tests.machine_code.simulator import Kernel
 
 _TARGETS = r"triton_kernel_call(?:_ffi)?|mosaic_gpu_v2"
-_DTYPES = {"i1": "bool", "f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
-_DTYPES |= {"f8E4M3FN": "float8_e4m3fn", "f8E5M2": "float8_e5m2"}
-_DTYPES |= {f"{sign}i{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 
 
 class Call(NamedTuple):
@@ -36,7 +29,7 @@ class Call(NamedTuple):
     kernel: Kernel
     operands: tuple[jax.ShapeDtypeStruct, ...]
     results: tuple[jax.ShapeDtypeStruct, ...]
-    needed: list[int]  # The results that the program goes on to use.
+    needed: list[int]  # The results that the program goes on to use, and that the kernel must fill.
     aliases: dict[int, int]  # The operand whose memory each of these results takes.
 
 
@@ -47,124 +40,152 @@ class Launch(NamedTuple):
 
 class Outcome(NamedTuple):
     results: Any  # The function's, as NumPy arrays.
-    launches: list[Launch]  # In the order of their calls in the program.
+    launches: list[Launch]  # On the first device, in order.
 
 
-def _kernel_calls(module):
-    found = []
-
-    def visit(operation):
-        target = operation.attributes["call_target_name"].value if operation.name == "stablehlo.custom_call" else ""
-        if re.fullmatch(_TARGETS, target):
-            found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    module.operation.walk(visit)
-    return found
+def _options(node):
+    config = node.owner.program.config(node)
+    if node.message.target == "triton_kernel_call":  # jax-triton 0.3 has only the bytes.
+        return {"opaque": config}
+    with mlir.make_ir_context():
+        entries = {entry.name: entry.attr for entry in ir.DictAttr(ir.Attribute.parse(config.decode()))}
+        return {name: a.value_bytes if isinstance(a, ir.StringAttr) else a.value for name, a in entries.items()}
 
 
-def _options(operation):
-    if "mhlo.backend_config" not in operation.attributes:  # jax-triton 0.3 has only the bytes.
-        return {"opaque": operation.attributes["backend_config"].value_bytes}
-    entries = {entry.name: entry.attr for entry in operation.attributes["mhlo.backend_config"]}
-    return {name: a.value_bytes if isinstance(a, ir.StringAttr) else a.value for name, a in entries.items()}
+def _types(shape):
+    return [Type.of(each) for _, each in leaves(shape)]
 
 
-def _payload(operation):
-    options = _options(operation)
-    return options.get("opaque") or options["module"]
+def _structs(types):
+    return tuple(jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)
 
 
-def _compiled_payloads(hlo):
-    found = set()
-    pattern = rf'custom_call_target="(?:{_TARGETS})".*?(backend_config=|opaque = |module = )"((?:[^"\\]|\\.)*)"'
-    for key, text in re.findall(pattern, hlo):
-        # Bare bytes have C's escapes, and those in a dictionary have MLIR's.
-        escaped = text if key == "backend_config=" else re.sub(r"\\(\\)|\\", lambda m: m[0] if m[1] else r"\x", text)
-        found.add(codecs.escape_decode(escaped)[0])
-    return found
+def _nested(shape, arrays):
+    return tuple(_nested(each, arrays) for each in shape.tuple_shapes) if shape.element_type == TUPLE else next(arrays)
 
 
-def _types(values):
-    return tuple(jax.ShapeDtypeStruct(v.type.shape, np.dtype(_DTYPES[str(v.type.element_type)])) for v in values)
-
-
-def _read_call(operation, gpu, edit):
-    text = (
-        str(operation.attributes["output_operand_aliases"]) if "output_operand_aliases" in operation.attributes else ""
-    )
-    aliases = {
-        int(result or 0): int(operand) for result, operand in re.findall(r"\[(\d*)\], operand_index = (\d+)", text)
-    }
-    options, operands, results = _options(operation), _types(operation.operands), _types(operation.results)
-    if "opaque" in options:
-        kernel = payloads.triton_kernel(options["opaque"])
-    else:
-        kernel = payloads.mosaic_kernel(tuple(options.items()), operands, results, gpu)
-    require(kernel.shared_bytes <= gpu.shared_memory, f"{kernel} asks for more shared memory than there is")
-    needed = [index for index, result in enumerate(operation.results) if list(result.uses)]
-    return Call(dataclasses.replace(kernel, ptx=edit(kernel.ptx)), operands, results, needed, aliases)
+def _is_used(node, k):
+    users = (each for each in node.owner.nodes.values() if node in each.operands)
+    return node is node.owner.root or any(u.opcode != "get-tuple-element" or u.message.tuple_index == k for u in users)
 
 
 class Executable:
-    """Compiles once, for arrays or `ShapeDtypeStruct`s on one device. `edit` may spoil each kernel's PTX."""
+    """Compiles once, for arrays or `ShapeDtypeStruct`s, which may be sharded. `edit` may spoil each kernel's PTX."""
 
-    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx):
-        self._lowered = offline.lower(function, *arrays, gpu=gpu)
+    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx, donate_argnums=()):
+        self._lowered = offline.lower(function, *arrays, gpu=gpu, donate_argnums=donate_argnums)
         with jax.default_device(offline.devices(gpu)[0]):
-            compiled = _compiled_payloads(self._lowered.compile().as_text())
-        operations = _kernel_calls(self._lowered.compiler_ir())
-        assert compiled <= set(map(_payload, operations)), "XLA's program has kernels that its module has not"
-        # Any other call was dropped as dead. The CPU can't run it, so it must be dead there too.
-        self._is_live = [_payload(operation) in compiled for operation in operations]
-        self.calls = [_read_call(operation, gpu, edit) for operation in itertools.compress(operations, self._is_live)]
+            self.compiled, self._program, self._buffers = buffers.compile_and_check(self._lowered)
+        every = (node for each in self._program.computations.values() for node in each.with_opcode("custom-call"))
+        kernels = (node for node in every if re.fullmatch(_TARGETS, node.message.target))
+        self._calls = {node: self._read_call(node, gpu, edit) for node in kernels}
+        self.calls = list(self._calls.values())
+        self._runner = functools.cache(self._new_runner)
 
-        on_cpu = Primitive("simulated")
-        on_cpu.multiple_results = True
-        on_cpu.def_abstract_eval(lambda *_: [jax.core.ShapedArray(o.shape, o.dtype) for o in self._outputs])
-        mlir.register_lowering(on_cpu, self._lower)
-        self._outputs, self._tree = jax.tree.flatten(self._lowered.out_info)
-        self._on_cpu = jax.jit(on_cpu.bind)
+    def _read_call(self, node, gpu, edit):
+        options, results = _options(node), _structs(_types(node.message.shape))
+        operands = _structs(operand.type for operand in node.operands)
+        if "opaque" in options:
+            kernel = payloads.triton_kernel(options["opaque"])
+        else:
+            kernel = payloads.mosaic_kernel(tuple(options.items()), operands, results, gpu)
+        require(kernel.shared_bytes <= gpu.shared_memory, f"{kernel} asks for more shared memory than there is")
+        aliases = {} if node.owner not in self._program.launching() else self._buffers.shared(node)
+        needed = [k for k in range(len(results)) if _is_used(node, k) and k not in aliases]
+        return Call(dataclasses.replace(kernel, ptx=edit(kernel.ptx)), operands, results, needed, aliases)
 
-    def _lower(self, ctx, *values):
-        context = ctx.module_context
-        module = ir.Module.parse(mlir.module_to_bytecode(self._lowered.compiler_ir()))
-        for place, operation in enumerate(itertools.compress(_kernel_calls(module), self._is_live)):
-            index = mlir.ir_attribute(np.uint64(len(context.host_callbacks)))
-            context.add_host_callback(functools.partial(self._callback, place))
-            operation.attributes["call_target_name"] = ir.StringAttr.get("xla_ffi_python_cpu_callback")
-            operation.attributes["api_version"] = mlir.i32_attr(1)
-            operation.attributes["backend_config"] = ir.StringAttr.get("")
-            operation.attributes["mhlo.backend_config"] = ir.DictAttr.get({"index": index})
-        types = ir.SymbolTable(module.operation)["main"].type.results
-        name = mlir.merge_mlir_modules(context.module, "for_gpu", module, dst_symtab=context.symbol_table)
-        kept = sorted(self._lowered._lowering.compile_args["kept_var_idx"])
-        return func.CallOp(types, name, [values[index] for index in kept]).results
+    def _simulated(self, node, *arrays):
+        call, types, found = self._calls[node], _types(node.message.shape), []
+        laid_out = [on_cpu.in_memory(array, operand.type) for array, operand in zip(arrays, node.operands, strict=True)]
+        for index in range(self._devices):
+            own = [np.array(array[index], order="C") for array in laid_out]
+            results = [
+                own[call.aliases[k]] if k in call.aliases else np.zeros(each.size, each.dtype)
+                for k, each in enumerate(types)
+            ]
+            trips = simulator.execute(call.kernel, own, results, needed=call.needed)
+            self._launches += [Launch(call.kernel, trips)] * (index == 0)
+            found.append([result.ravel().view(each.dtype) for result, each in zip(results, types, strict=True)])
+        return [on_cpu.from_memory(np.stack(each), t) for each, t in zip(zip(*found, strict=True), types, strict=True)]
 
-    def _callback(self, place, *operands):
-        call = self.calls[place]
-        operands = [
-            np.array(array) if index in call.aliases.values() else array for index, array in enumerate(operands)
-        ]
-        results = tuple(
-            operands[call.aliases[index]] if index in call.aliases else np.zeros(result.shape, result.dtype)
-            for index, result in enumerate(call.results)
-        )
-        trips = self._worker.submit(simulator.execute, call.kernel, operands, results, needed=call.needed)
-        self._launches.append((place, trips))
-        trips.exception()  # XLA would flatten an exception into text, so it is raised later.
-        return results
+    def _new_runner(self, node, end):
+        """For an instruction whose arrays are `end`'s."""
+        if node in self._calls:
+            return functools.partial(self._simulated, node)
+        if node.message.target == "AllocateBuffer":
+            return lambda: [np.full((self._devices, *node.type.shape), -1).astype(node.type.dtype)]
+        if node.message.target.startswith(("__cublas", "__cudnn")):
+            line = re.search(rf"%{re.escape(node.message.name)} = .*", self.compiled.as_text())[0]
+            return on_cpu.library_call(node, line)
+        return on_cpu.instruction(node, end.message.shape, self._devices)
+
+    def _value(self, node, inputs):
+        match node.opcode:
+            case "tuple":
+                return tuple(inputs)
+            case "get-tuple-element":
+                return inputs[0][node.message.tuple_index]
+            case "bitcast":
+                flat = np.ascontiguousarray(on_cpu.in_memory(inputs[0], node.operands[0].type))
+                return on_cpu.from_memory(flat.reshape(self._devices, -1).view(node.type.dtype), node.type)
+            case "copy" | "copy-start" | "opt-barrier" | "add-dependency":
+                return inputs[0]
+            case "partition-id":
+                return np.arange(self._devices, dtype=np.uint32)
+            case "call" | "async-start":
+                return self._evaluated(node.called[0], inputs)
+            case "fusion" if node.called[0].with_opcode("custom-call"):  # XLA lets a kernel read a slice in place.
+                return self._evaluated(node.called[0], inputs)
+            case "conditional":
+                (choice,) = np.unique(inputs[0])
+                branch = int(not choice) if choice.dtype == bool else int(choice)
+                return self._evaluated(node.called[branch], [inputs[1 + branch]])
+            case "while":
+                (body, condition), (state,) = node.called, inputs
+                while self._evaluated(condition, [state]).all():
+                    state = self._evaluated(body, [state])
+                return state
+        if node.opcode.endswith("-done"):
+            return inputs[0]
+        users = (each for each in node.owner.nodes.values() if node in each.operands)
+        end = next(users) if node.opcode.endswith("-start") else node
+        return _nested(end.message.shape, iter(self._runner(node, end)(*inputs)))
+
+    def _evaluated(self, computation, arguments):
+        values = {}
+        is_scheduled = computation.message.id in self._program.sequences
+        for node in computation.in_order if is_scheduled else computation.nodes.values():
+            inputs = [values[operand] for operand in node.operands]
+            is_given = node.opcode == "parameter"
+            values[node] = arguments[node.message.parameter_number] if is_given else self._value(node, inputs)
+        return values[computation.root]
 
     def __call__(self, *arrays):
-        self._launches = []
-        with ThreadPoolExecutor(1) as self._worker, jax.default_device(jax.devices("cpu")[0]):
-            # JAX 0.11 runs callbacks with subnormals flushed, which a thread started from one would inherit.
-            self._worker.submit(int).result()
-            results = jax.device_get(self._on_cpu(*jax.tree.leaves(arrays)))
-        # The first fault in time is the cause of any other.
-        launches = [(place, Launch(self.calls[place].kernel, trips.result())) for place, trips in self._launches]
-        launches = [launch for _, launch in sorted(launches, key=lambda pair: pair[0])]
-        return Outcome(self._tree.unflatten(results), launches)
+        executable, self._launches = self.compiled._executable, []
+        constants = list(getattr(self._lowered._lowering, "const_args", ()))
+        given = [*constants, *jax.tree.leaves(arrays)]
+        kept = [np.asarray(given[index]) for index in sorted(executable._kept_var_idx)]
+        types = [node.type for node in sorted(self._program.entry.with_opcode("parameter"), key=_parameter_number)]
+        outputs, tree = jax.tree.flatten(self._lowered.out_info)
+        self._devices = executable._out_shardings[0].num_devices
+        shards = [
+            np.stack([array[index] for index in _indices(sharding, array.shape)]).astype(of_type.dtype)
+            for array, sharding, of_type in zip(kept, executable._in_shardings, types, strict=True)
+        ]
+        found = jax.tree.leaves(self._evaluated(self._program.entry, shards))
+        results = [np.empty(output.shape, output.dtype) for output in outputs]
+        for result, sharding, parts in zip(results, executable._out_shardings, found, strict=True):
+            for index, part in zip(_indices(sharding, result.shape), parts, strict=True):
+                result[index] = part
+        return Outcome(tree.unflatten(results), self._launches)
+
+
+def _parameter_number(node):
+    return node.message.parameter_number
+
+
+def _indices(sharding, shape):
+    return map(sharding.devices_indices_map(shape).get, sharding._device_assignment)
 
 
 def run(function, *arrays, **options):

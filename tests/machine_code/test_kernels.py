@@ -87,6 +87,7 @@ def on_two_sms(case):
         ),
     ],
 )
+@pytest.mark.sweep
 def test_meets_the_bounds(backend, case):
     assert not failures(case, run_step(backend, case)[0])
 
@@ -98,6 +99,7 @@ EACH_LONG_LOOP = [
 
 
 @pytest.mark.parametrize(("backend", "case"), EACH_LONG_LOOP)
+@pytest.mark.sweep
 def test_a_long_loop_on_two_sms_meets_the_bounds(backend, case):
     case = on_two_sms(case)
     results, trips = run_step(backend, case, sms=2)
@@ -110,6 +112,7 @@ def blank(structs):
 
 
 @pytest.mark.parametrize(("backend", "case"), EACH_LONG_LOOP)
+@pytest.mark.sweep
 def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, case):
     step = machine_code.Executable(accuracy.step(case, implementation=backend), shapes.structs(case))
     (call,) = (call for call in step.calls if "backward" in call.kernel.name)
@@ -121,6 +124,7 @@ def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, c
 
 
 @pytest.mark.parametrize(("backend", "width"), on("triton pallas", 128, 1536, marks=SLOW))
+@pytest.mark.sweep
 def test_a_rows_bits_do_not_depend_on_its_tile(backend, width):
     case = Case((37, width), x=some_rows_offset)
     values = accuracy.inputs(case)

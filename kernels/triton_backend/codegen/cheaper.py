@@ -5,10 +5,11 @@ import functools
 import itertools
 
 import jax.numpy as jnp
+import numpy as np
 
 from fusednorm.kernels.ops.spec import Call
 from fusednorm.kernels.ops.table import ELEMENTWISE
-from fusednorm.kernels.ops.values import ONE, ZERO, Pieces, Value, apply, in_order, rewritten
+from fusednorm.kernels.ops.values import ONE, ZERO, Pieces, Value, apply, constant, in_order, rewritten
 from fusednorm.kernels.planning import exchanges, factoring
 from fusednorm.kernels.planning.exchanges import Formula
 
@@ -36,7 +37,8 @@ def _with_tanh_of_softplus(value: Value) -> Value:
     inner = value.arguments[0] if value.op == "tanh" else ZERO
     for x in (each.arguments[0] for each in in_order([inner]) if each.op in ("abs", "exp")):
         stable = apply("max2", x, 0.0) + (-x.apply("abs")).apply("exp").apply("log1p")
-        if inner in (stable, apply("select", apply("ne", x, x), x + 0.0, stable), x.apply("exp").apply("log1p")):
+        with_nan = (apply("select", apply("ne", x, x), nan, stable) for nan in (x, x + 0.0))
+        if inner in (stable, *with_nan, x.apply("exp").apply("log1p")):
             return apply("tanh_of_softplus", x)
     return value
 
@@ -72,16 +74,43 @@ def _with_unstored_rounds(roots: Pieces) -> Pieces:
     return roots
 
 
+def _with_one_conversion(value: Value) -> Value:
+    """The hardware's conversion to an integer can round to the nearest."""
+    is_rounded = value.op == "to_integer" and value.arguments[0].op == "rint"
+    return Value("nearest_integer", *value.arguments[0].arguments, attribute=value.attribute) if is_rounded else value
+
+
+def _saturated(root: Value, stored: np.dtype) -> Value:
+    """The hardware's conversion to an 8-bit float clamps to its range."""
+    if root.op != "round" or root.attribute != stored or stored.itemsize > 1:
+        return root
+    x, rounding = root.arguments[0], list[np.dtype]()
+    while x.op == "round":  # A wider float holds those bounds, so it is the same whether it rounds before or after.
+        x, rounding = x.arguments[0], [x.attribute, *rounding]
+    largest = float(jnp.finfo(root.attribute).max)
+    bounds = {"min2": constant(largest), "max2": constant(-largest)}
+    while x.op in bounds and bounds[x.op] in x.arguments:
+        x = x.arguments[x.arguments[0] == bounds.pop(x.op)]
+    if bounds or any(dtype.itemsize == 1 and dtype != root.attribute for dtype in rounding):
+        return root
+    for dtype in (dtype for dtype in rounding if dtype.itemsize > 1):
+        x = apply("round", x, attribute=dtype)
+    return Value("saturated", x, attribute=root.attribute)
+
+
 def _cost(formula: Formula) -> tuple[int, int]:
     values = [value for value in in_order([*formula.summed, *formula.results]) if value.is_wide]
     return len(formula.exchanges), len(values) + sum(len(each.terms) for each in formula.exchanges)
 
 
 @functools.lru_cache(maxsize=256)
-def _cheapest(roots: Pieces, width: int, gradients: Pieces, parameters: Pieces, is_16_bit: bool) -> Formula:
+def _cheapest(
+    roots: Pieces, dtypes: tuple[np.dtype, ...], width: int, gradients: Pieces, parameters: Pieces, is_16_bit: bool
+) -> Formula:
     roots = _with_logistics(rewritten(rewritten(roots, {}, exchanges.for_kernels), {}, _with_tanh_of_softplus))
     roots = rewritten(_with_short_erfc(roots) if is_16_bit else roots, {}, _with_fewer_divisions)
-    roots = _with_unstored_rounds(roots)
+    roots = rewritten(roots, {}, _with_one_conversion)
+    roots = _with_unstored_rounds(tuple(map(_saturated, roots, dtypes)))
     others = (factoring.factored(roots, gradients, parameters, early) for early in (False, True) if gradients)
     return min((exchanges.schedule(form, width) for form in (roots, *others)), key=_cost)
 
@@ -102,4 +131,10 @@ def formula_of(call: Call) -> Formula:
     gradients = tuple(load for t in call.operands if t.gradient_of for load in t.loads)
     parameters = tuple(load for t in call.operands if t.is_parameter for load in t.loads)
     is_16_bit = all(t.dtype.itemsize <= 2 for t in call.tensors.values() if t.is_activation)
-    return _cheapest(tuple(itertools.chain(*call.formulas.values())), call.width, gradients, parameters, is_16_bit)
+    # Pieces that take turns are joined before they are narrowed.
+    dtypes = tuple(
+        t.dtype if t.interleaved == 1 else call.spec.compute_dtype for t in call.results for _ in range(t.pieces)
+    )
+    return _cheapest(
+        tuple(itertools.chain(*call.formulas.values())), dtypes, call.width, gradients, parameters, is_16_bit
+    )

@@ -14,6 +14,19 @@ def constant(number: tl.constexpr, c: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def moved(
+    counter: tl.tensor,
+    sign: tl.constexpr,
+    offset: tl.constexpr,
+    wrap: tl.constexpr,
+    last: tl.constexpr,
+    stride: tl.constexpr,
+) -> tl.tensor:
+    place = tl.load(counter) * sign + offset
+    return tl.minimum(tl.maximum(tl.where(place < 0, place + wrap, place), 0), last).to(tl.int64) * stride
+
+
+@triton.jit
 def maximum(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
@@ -91,7 +104,7 @@ def widen(x: tl.tensor, a: tl.constexpr, c: tl.constexpr) -> tl.tensor:
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The hardware saturates an 8-bit float. XLA overflows to NaN in e4m3, and to infinity in e5m2."""
-    if dtype.primitive_bitwidth == 8:
+    if dtype.is_fp8() and x.dtype != dtype:
         x = x.to(tl.float32)
         overflows = tl.abs(x) > 464 if dtype == tl.float8e4nv else tl.abs(x) >= 61440
         # Either is the code after the largest finite one.
@@ -104,6 +117,63 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def round(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return narrow(x, dtype).to(x.dtype)
+
+
+@triton.jit
+def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return x.to(dtype)
+
+
+@triton.jit
+def to_integer(x: tl.tensor, dtype: tl.constexpr, instruction: tl.constexpr) -> tl.tensor:
+    """The hardware saturates, and gives 0 for a NaN, as XLA does. Triton's own cast leaves both undefined."""
+    return tl.inline_asm_elementwise(instruction, "=r,r", [x], tl.int32, is_pure=True, pack=1).to(dtype)
+
+
+@triton.jit
+def to_bits(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return narrow(x, dtype).to(tl.core.get_int_dtype(dtype.primitive_bitwidth, signed=True), bitcast=True)
+
+
+@triton.jit
+def from_bits(x: tl.tensor, dtype: tl.constexpr, c: tl.constexpr) -> tl.tensor:
+    return x.to(dtype, bitcast=True).to(tl.float64 if dtype == tl.float64 else tl.float32).to(c.compute_dtype)
+
+
+@triton.jit
+def _shifted(x: tl.tensor, amount: tl.tensor, is_left: tl.constexpr, keeps_sign: tl.constexpr) -> tl.tensor:
+    """XLA shifts every bit out where the amount is too large or negative."""
+    bits: tl.constexpr = x.dtype.primitive_bitwidth
+    unsigned: tl.constexpr = tl.core.get_int_dtype(bits, signed=False)
+    dtype: tl.constexpr = tl.core.get_int_dtype(bits, signed=keeps_sign)
+    own, by = x.to(dtype), tl.minimum(amount.to(unsigned), tl.full((1, 1), bits - 1, unsigned)).to(dtype)
+    y = (own << by if is_left else own >> by).to(x.dtype)
+    return y if keeps_sign else tl.where(amount.to(unsigned) < bits, y, tl.full((1, 1), 0, x.dtype))
+
+
+@triton.jit
+def shift_left(x: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return _shifted(x, amount, True, False)
+
+
+@triton.jit
+def shift_right_logical(x: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return _shifted(x, amount, False, False)
+
+
+@triton.jit
+def shift_right_arithmetic(x: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    return _shifted(x, amount, False, True)
+
+
+@triton.jit
+def block_max(x: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return tl.reduce(tl.reshape(x, (x.shape[0], x.shape[1] // size, size)), 2, maximum)
+
+
+@triton.jit
+def spread(x: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], size)), (x.shape[0], x.shape[1] * size))
 
 
 @triton.jit

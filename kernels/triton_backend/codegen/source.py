@@ -23,16 +23,19 @@ _INFIX |= {
     for name, sign in zip(["eq", "ne", "lt", "le", "gt", "ge"], ["==", "!=", "<", "<=", ">", ">="], strict=True)
 }
 _INFIX |= {"and": ("&", 0), "or": ("|", 0), "xor": ("^", 0)}
-_PREFIX = {"neg": "-", "not": "~"}
+_INFIX |= {f"bit_{name}": _INFIX[name] for name in ("and", "or", "xor")}
+_PREFIX = {"neg": "-", "not": "~", "bit_not": "~"}
 _FUNCTIONS = {
     name: f"{module}.{name}"
     for module, names in {
         "tl": "abs exp log erf floor ceil sqrt",
-        "libdevice": "tanh log1p expm1 erfc pow rint",
-        "ops": "rsqrt logistic sign round reduce_precision gaussian scaled_erfc tanh_of_softplus round_unstored",
+        "libdevice": "tanh log1p expm1 erfc pow rint exp2 log2",
+        "ops": "rsqrt logistic sign round reduce_precision gaussian scaled_erfc tanh_of_softplus round_unstored "
+        "to_integer to_bits from_bits shift_left shift_right_logical shift_right_arithmetic block_max spread",
     }.items()
     for name in names.split()
-} | {"select": "tl.where", "max2": "ops.maximum", "min2": "ops.minimum"}
+} | {"select": "tl.where", "max2": "ops.maximum", "min2": "ops.minimum", "nearest_integer": "ops.to_integer"}
+_FUNCTIONS |= dict.fromkeys(("wrap", "to_float", "saturated"), "ops.converted")
 _LONGEST_EXPRESSION = 60
 _HEADER = """\
 import triton
@@ -90,6 +93,8 @@ class _Body:
         op, arguments = value.op, value.arguments
         if op == "constant":
             return (repr(value.attribute) if math.isfinite(value.attribute) else f'float("{value.attribute}")'), _ATOM
+        if op == "integer":
+            return f"tl.full((1, 1), {value.attribute[0]}, tl.{value.attribute[1].name})", _ATOM
         if op == "named":
             return self._texts[arguments[0]]
         if op in _INFIX:
@@ -98,12 +103,22 @@ class _Body:
             return f"{on_left} {sign} {self._operand(right, precedence + 1, not right.is_bool)}", precedence
         if op in _PREFIX:
             return _PREFIX[op] + self._operand(arguments[0], _ATOM, False), _UNARY
-        texts = list(map(self.tensor, arguments))
-        if op == "round":
-            texts.append(f"tl.{triton_name(value.attribute)}")
-        elif op == "reduce_precision":
-            texts += map(str, value.attribute)
-        return f"{_FUNCTIONS[op]}({', '.join(texts)})", _ATOM
+        return f"{_FUNCTIONS[op]}({', '.join([*map(self.tensor, arguments), *_settings(value)])})", _ATOM
+
+
+def _settings(value: Value) -> list[str]:
+    """What its function takes after the tensors."""
+    match value.op, value.attribute:
+        case "to_integer" | "nearest_integer" as op, dtype:
+            kind = f"{'s' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+            return [f"tl.{dtype.name}", f'"cvt.{"rzi" if op == "to_integer" else "rni"}.{kind}.f32 $0, $1;"']
+        case "to_float", _:
+            return ["c.compute_dtype"]
+        case op, np.dtype() as dtype:
+            return [f"tl.{triton_name(dtype)}", *["c"] * (op == "from_bits")]
+        case "reduce_precision", bits:
+            return list(map(str, bits))
+    return [] if value.attribute is None else [str(value.attribute)]
 
 
 def triton_name(dtype: np.dtype) -> str:
@@ -117,7 +132,12 @@ def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str
 
 @functools.lru_cache(maxsize=256)
 def write(
-    name: str, formula: Formula, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...], long_groups: int
+    name: str,
+    formula: Formula,
+    inputs: tuple[Operand, ...],
+    outputs: tuple[Operand, ...],
+    long_groups: int,
+    extras: tuple[Operand, ...] = (),
 ) -> str:
     """Shapes play no part."""
     loads = dict(zip((load for operand in inputs for load in operand.loads), piece_names(inputs), strict=True))
@@ -151,4 +171,6 @@ def write(
     sizes = ["row_units", "row_programs", *(f"groups_{index}" for index in range(long_groups))]
     arrays = [[operand.name for operand in operands] for operands in (inputs, outputs)]
     run = f"skeleton.run(reductions, results, {_tuple(arrays[0])}, {_tuple(arrays[1])}, {_tuple(sizes)}, c)"
-    return source + _function(name, [*sizes, *arrays[0], *arrays[1]], [run])
+    moves = [(t.name, move) for t in inputs + outputs if t.layout for move in t.layout.moves]
+    moved = [f"{array} += ops.moved({', '.join(map(str, move))})" for array, move in moves]
+    return source + _function(name, [*sizes, *arrays[0], *(t.name for t in extras), *arrays[1]], [*moved, run])

@@ -41,6 +41,7 @@ def test_without_the_compiler_it_says_what_to_install(bench, monkeypatch):
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("norm", ["layer_norm", "rms_norm"])
 @pytest.mark.parametrize("api", ["linen", "nnx"])
+@pytest.mark.sweep
 def test_the_swap_makes_a_block_cheaper(api, norm):
     config = Config(*GPT2, api=api, norm=norm)
     counts = {(row["phase"], row["variant"]): row for row in cost.block_rows(config, ["default"], H100)}

@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
@@ -13,12 +14,14 @@ from fusednorm.bench.accuracy import unfused
 from fusednorm.bench.commands import check_fuse, cost, tune
 from fusednorm.bench.workloads import block_models, models, neighbourhoods, shapes
 from fusednorm.bench.workloads.blocks import BLOCKS
-from fusednorm.bench.workloads.contestants import PHASES
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
+from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
+from fusednorm.bench.workloads.shapes import PHASES
 from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels import offline
 from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.planning import noted, tuning
 from fusednorm.kernels.rules import backends
 
 SLOW = pytest.mark.slow
@@ -55,8 +58,8 @@ def images(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "sites", "blocks"),
     [
-        ("cost", sum(len(place.shapes) for place in NEIGHBOURHOODS.values()), len(BLOCKS)),
-        ("", 4, 1),
+        ("cost", sum(len(place.shapes) for place in (NEIGHBOURHOODS | QUANTIZERS).values()), len(BLOCKS)),
+        ("", 5, 1),
         ("time --short --operation all_neighbourhoods all_blocks casts", 5, 1),
         ("time --operation adaln dit --shape 8x128 9x256 --dtype f16 f32", 4, 4),
         ("time --shape 8x128", 0, 0),
@@ -72,7 +75,7 @@ def test_what_the_flags_choose(command, sites, blocks):
 
 def test_the_manual_lists_every_operation():
     manual = (DOCS / "measuring.md").read_text()
-    assert [name for name in (*NEIGHBOURHOODS, *BLOCKS) if f"`{name}`" not in manual] == []
+    assert [name for name in (*NEIGHBOURHOODS, *QUANTIZERS, *BLOCKS) if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize(("name", "arrays"), [("dropout_add", (17, 21)), ("fp8_result", (5, 9))])
@@ -121,6 +124,7 @@ def test_a_gpu_also_checks_a_neighbourhoods_own_shapes(gpu, images):
 @pytest.mark.parametrize(
     "command", ["all_neighbourhoods all_blocks", "adaln rope_pairs fp8_result dreamer --dtype f16 f32 f64"]
 )
+@pytest.mark.long
 def test_everything_passes_its_check(command, bench):
     run = bench(f"check --operation {command}")
     assert {(row["status"], row["path"]) for row in run.rows("fuse_check")} == {("ok", "triton interpreted")}
@@ -154,10 +158,31 @@ def test_time_covers_every_launch_of_a_neighbourhood_at_its_own_shapes(bench, gp
 
 
 @SLOW
+@pytest.mark.long
 def test_a_cpu_times_every_neighbourhood(bench):
     run = bench("time --operation all_neighbourhoods")
     assert [row for row in run.rows("fuse_time") if row["status"] != "ok"] == []
     assert len(run.rows("fuse_time", implementation="default")) == 3 * len(NEIGHBOURHOODS)
+
+
+def test_a_quantizer_has_only_a_forward_and_needs_the_pass(bench):
+    rows = bench("time --operation mxfp8 --implementation default triton").rows("fuse_time")
+    assert [(row["phase"], row["status"]) for row in rows] == [("forward", "ok")] * 3 + [("forward", "skipped")]
+    assert rows[0]["bytes"] == 52 * 384 * 7 + 52 * 384 // 32 + 384 * 4
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "int8_per_token", "fp8_delayed"])
+def test_a_quantizers_check_finds_a_wrong_row_or_scale(name):
+    site = Site(name, (52, 384))
+    inputs = site.inputs()
+    right = jax.jit(site.unfused())(inputs.on_device())
+
+    def wrong(**changed):
+        return [key for key, error in inputs.errors(right | changed).items() if not error.ok]
+
+    assert wrong() == []
+    assert "y1's worst row" in wrong(y1=right["y1"].at[3, 12].set(0))
+    assert wrong(y2=right["y2"] + 1) == ["the share of other scales"]
 
 
 @SLOW
@@ -197,6 +222,7 @@ def test_tune_says_why_it_searched_nothing(flag, note, bench, gpu):
 
 
 @SLOW
+@pytest.mark.long
 def test_tune_searches_each_launch(bench, gpu, scripted, images):
     scripted["triton"].plans = [{"microseconds": n} for n in (9, 3)]
     assert bench("tune --operation two_passes").status == 0
@@ -205,13 +231,27 @@ def test_tune_searches_each_launch(bench, gpu, scripted, images):
 
 @SLOW
 @pytest.mark.parametrize("shape", [(), ((16384, 16384),)], ids=str)
-def test_every_hard_input_is_small_and_ragged_and_has_the_key_of_its_search(shape):
+def test_every_hard_input_is_small_and_ragged_and_has_the_key_of_its_search(shape, rewriter):
     searches = tune._searches(Selection(shape, ("all_neighbourhoods",)), device.H100)
     assert {search.subject.name for search in searches} >= NEIGHBOURHOODS.keys() - {"qkv_slices"}
     for search in searches:
         hard = tune._hard_case(search)
         assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}
         assert hard.hard and (hard.shape[1] in (67, 131) or hard.place.is_split), search
+
+
+@SLOW
+@pytest.mark.gpu_compiler
+@pytest.mark.usefixtures("no_plan_is_ignored")
+def test_tune_gives_the_pass_its_candidates_though_another_thread_compiles():
+    *_, search = tune._searches(Selection(((8192, 1024),), ("gelu_after",)), device.H100)
+    hard, plan = tune._hard_case(search), backends.candidate_plans("triton", search.call)[1]
+    assert search.call.region.direction == "backward" and hard.hard
+    with tuning.trying(search.call, "triton", plan):
+        lowered = offline.lower(shapes.training_step(hard.forward()), hard.structs())
+    with ThreadPoolExecutor() as pool:
+        launches = noted.launches_in(pool.submit(lowered.compile).result().as_text())
+    assert (plan["block"], plan["blocks"]) in [(launch.plan.block, launch.plan.blocks) for launch in launches]
 
 
 @SLOW
@@ -240,7 +280,8 @@ def test_cost_counts_a_neighbourhood_before_and_after(bench):
 
 @SLOW
 @pytest.mark.gpu_compiler
-def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path):
+@pytest.mark.long
+def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path, rewriter):
     monkeypatch.setattr(models, "STACK_LAYERS", 2)
     monkeypatch.setattr(cost, "_COMPILE_REPEATS", 1)
     run = bench("cost --operation two_passes ln_mlp stack")

@@ -14,8 +14,8 @@ from fusednorm.bench.accuracy import periodic
 from fusednorm.bench.commands import cost, time_block, time_norms
 from fusednorm.bench.timing import machine, measure
 from fusednorm.bench.workloads import cases, contestants, models, selection, shapes
-from fusednorm.bench.workloads.contestants import PHASES
 from fusednorm.bench.workloads.selection import Selection, Workload
+from fusednorm.bench.workloads.shapes import PHASES
 from fusednorm.kernels import offline
 from fusednorm.kernels.offline import traffic
 from fusednorm.kernels.ops import device
@@ -268,6 +268,7 @@ def test_a_residual_dtype_chooses_the_operations_and_the_cases_that_have_one():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_block_is_checked_and_timed_before_and_after_the_swap(bench, gpu, scripted, monkeypatch):
     configs = Selection.configs
     monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[:1])

@@ -96,4 +96,30 @@ def vae_block(shape, channels, dtype):
     return _diffusers(FlaxResnetBlock2D(shape[-1], channels, dtype=dtype), shape)
 
 
+def unet():
+    """Stable Diffusion's first two levels, with one layer each and cross-attention in the second."""
+    from diffusers import FlaxUNet2DConditionModel
+
+    blocks = dict(
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"), up_block_types=("CrossAttnUpBlock2D", "UpBlock2D")
+    )
+    sizes = dict(sample_size=64, block_out_channels=(320, 640), layers_per_block=1, cross_attention_dim=768)
+    module = FlaxUNet2DConditionModel(**blocks, **sizes, dtype=jnp.bfloat16)
+
+    def init():
+        arrays = jnp.zeros((8, 4, 64, 64), module.dtype), jnp.zeros(8, int), jnp.zeros((8, 77, 768), module.dtype)
+        return module.init(jax.random.key(0), *arrays), *arrays
+
+    return Model(lambda *arguments: module.apply(*arguments).sample, init, 0)
+
+
+def vae_decoder():
+    """Stable Diffusion's, for four images of 256 x 256."""
+    from diffusers.models.vae_flax import FlaxDecoder
+
+    return _diffusers(
+        FlaxDecoder(4, 3, ("UpDecoderBlock2D",) * 4, (128, 256, 512, 512), 2, dtype=jnp.bfloat16), (4, 32, 32, 4)
+    )
+
+
 MODELS = {model.__name__: model for model in (llama, bert, equinox, haiku)}

@@ -179,7 +179,7 @@ def test_round_a_gradient_it_warns_and_changes_nothing(wrap):
 
 
 @pytest.mark.filterwarnings("error")
-def test_without_a_gpu_the_program_is_the_same_and_the_log_says_why(caplog):
+def test_without_a_gpu_the_program_is_the_same_and_the_log_says_why(caplog, rewriter):
     with jax.default_device(jax.devices("cpu")[0]), caplog.at_level(logging.INFO, "fusednorm"):
         fused = fuse(gated)
         for _ in range(2):
@@ -227,6 +227,7 @@ def test_an_exception_reaches_the_user_unchanged():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_gemma_style_model_follows_its_twin_for_200_steps():
     model, x = blocks.Stack("gemma3", depth=1), normal(1, 4, 128, dtype="bfloat16")
     optimizer, start = optax.adam(2e-4), jax.tree.map(jnp.float32, model.init(jax.random.key(0), x))

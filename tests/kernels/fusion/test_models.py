@@ -1,6 +1,5 @@
-"""Whole blocks and other people's models, counted for an H100."""
+"""Whole blocks and other people's models under the rewriter, counted for an H100."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from fusednorm import fuse, fuse_norms, report
+from fusednorm import fuse, fuse_norms
 from fusednorm.bench.accuracy import paths
 from fusednorm.bench.workloads import blocks
 from fusednorm.kernels import offline
@@ -27,7 +26,7 @@ from tests.kernels.fusion.support import (
     with_gradients,
 )
 
-pytestmark = pytest.mark.gpu_compiler
+pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("rewriter")]
 SLOW = pytest.mark.slow
 TARGETS = dict(gpt2=0.99, llama=0.975, qwen3=0.89, gemma3=0.85, mamba2=0.78, dit=1.0, dreamer=0.76, ln_mlp=0.67)
 
@@ -40,37 +39,19 @@ def stack(name, shape=(8, 2048, 2048), depth=2):
 @pytest.mark.parametrize(
     ("name", "shape"),
     [
-        ("ln_mlp", (8, 2048, 2048)),  # The test of the README's table holds every block to its target at this shape.
+        ("ln_mlp", (8, 2048, 2048)),
+        *(pytest.param(name, (8, 2048, 2048), marks=SLOW) for name in ("llama", "qwen3", "mamba2", "dit")),
         *(pytest.param(name, (4, 4096, 4096), marks=SLOW) for name in ("gpt2", "gemma3", "dreamer")),
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_blocks_meet_their_targets(name, shape):
     model, *arguments = stack(name, shape)
     inference, step = before_and_after(model.apply, *arguments)
     assert inference[1].bytes <= 1.005 * inference[0].bytes
     assert step[1].bytes <= TARGETS[name] * step[0].bytes
     assert all(after.temporary_bytes <= 1.1 * before.temporary_bytes for before, after in (inference, step))
-
-
-def _ln(x):
-    return nn.LayerNorm(use_scale=False, use_bias=False).apply({}, x)
-
-
-BESIDE_A_COPY = {
-    "a class token": lambda x, w: _ln(x)[:, 0] @ w,
-    "two streams joined": lambda x, w: jnp.concatenate([_ln(x @ w), _ln(x @ w.T)], 1) @ w,
-    "channels first": lambda x, w: _ln(x.mT).mT,
-    "an int8 result": lambda x, w: ((_ln(x) * 30).astype(jnp.int8), w * 2)[::-1],
-}
-
-
-@SLOW
-@pytest.mark.parametrize("name", BESIDE_A_COPY)
-def test_a_norm_stays_where_xla_would_lose_a_fusion(name):
-    arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((16, 1024, 768), (768, 768))]
-    found = report(BESIDE_A_COPY[name], *arguments)
-    assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= 1.005 and found.norms[0].reason
 
 
 @SLOW
@@ -188,6 +169,7 @@ def test_other_peoples_models_give_the_same_values(build):
 
 @pytest.mark.others
 @pytest.mark.parametrize("build", others.MODELS.values(), ids=others.MODELS)
+@pytest.mark.sweep
 def test_other_peoples_models_move_fewer_bytes(build):
     model = build(16, 512, 1024, jnp.bfloat16)
     inference, step = before_and_after(model.apply, *jax.eval_shape(model.init))
@@ -213,6 +195,7 @@ def test_diffusers_blocks_give_the_same_values(build):
         (others.vae_block, (2, 256, 256, 128), 128, jnp.bfloat16),
     ],
 )
+@pytest.mark.sweep
 def test_diffusers_blocks_move_fewer_bytes(build, shape, channels, dtype):
     model = build(shape, channels, dtype)
     inference, step = before_and_after(model.apply, *jax.eval_shape(model.init))

@@ -16,6 +16,7 @@ from tests.kernels.fusion.support import count, normal, run_on_kernels
 from tests.machine_code.support import with_sms
 
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
+pytestmark = pytest.mark.usefixtures("rewriter")
 
 
 def each(*quick, also=()):
@@ -49,6 +50,7 @@ def test_values(backend, name):
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("backend", ["triton"])
 @each("two_norms", "rope_pairs", also=("dropout_add", "rope_pairs", "fp8_result", "gelu_after"))
+@pytest.mark.sweep
 def test_as_machine_code(backend, name):
     def run(*arrays):
         results, launches = machine_code.run(step_of(name, implementation=backend), *arrays, gpu=with_sms(1))
@@ -86,6 +88,7 @@ def check_kernels(name, call):
 @SLOW
 @pytest.mark.parametrize("width", [1024, 2048])
 @pytest.mark.parametrize("name", SHARES)
+@pytest.mark.sweep
 def test_arithmetic_at_other_widths(name, width):
     place = NEIGHBOURHOODS[name]
     for call in place.calls(place.types(2**26 // width, width), H100):
@@ -109,6 +112,7 @@ def check_counts(name, shape):
 
 @pytest.mark.gpu_compiler
 @each("gate_before", "rope_halves", also=("two_norms", "qkv_slices"))
+@pytest.mark.sweep
 def test_counts(name):
     check_counts(name, NEIGHBOURHOODS[name].shapes[0])
 
@@ -118,5 +122,6 @@ def test_counts(name):
 @pytest.mark.parametrize(
     ("name", "width"), [("gelu_after", 768), ("adaln", 1152), ("two_norms", 2560), ("gate_before", 5120)]
 )
+@pytest.mark.sweep
 def test_counts_at_other_widths(name, width):
     check_counts(name, (32764, width))

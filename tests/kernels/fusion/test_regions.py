@@ -114,6 +114,7 @@ def random_region(seed):
 
 
 @pytest.mark.parametrize("seed", [*range(16), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(16, 112))])
+@pytest.mark.sweep
 def test_random_regions(seed):
     function, arrays = random_region(seed)
     got = run_on_kernels(with_gradients(fuse(function, **INTERPRETED)), *arrays)
@@ -195,6 +196,7 @@ def test_shapes_and_paths_round_a_norm(function):
 
 @pytest.mark.parametrize("width", [1001, pytest.param(20000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["mish", "over the largest", "halves swapped"])
+@pytest.mark.sweep
 def test_rows_of_any_width(name, width):
     width += width % 2 * (name == "halves swapped")
 

@@ -105,7 +105,7 @@ def test_the_stand_in_for_cudnn_moves_what_fused_attention_does(heads, again):
 
 
 @pytest.mark.slow
-def test_a_scans_saved_activations_are_counted_by_the_slice():
+def test_a_scans_saved_activations_are_counted_by_the_slice(rewriter):
     """XLA may run such slices and updates on another stream."""
 
     def step(x, weights):

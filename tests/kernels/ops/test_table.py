@@ -8,7 +8,7 @@ import pytest
 from fusednorm.kernels.ops.operands import Operand
 from fusednorm.kernels.ops.regions import Region
 from fusednorm.kernels.ops.spec import Operation, Spec
-from fusednorm.kernels.ops.table import ELEMENTWISE, LOGIC, REDUCTIONS
+from fusednorm.kernels.ops.table import ELEMENTWISE, LOGIC, REDUCTIONS, SHIFTS
 from fusednorm.kernels.ops.values import Value, apply
 from fusednorm.kernels.rules import primitives
 from tests import machine_code
@@ -20,10 +20,17 @@ NUMBERS = np.float32([-np.inf, -30, -2.5, -1, -0.3, -1e-4, 0, 1e-4, 0.5, 1, 1.5,
 ARGUMENTS = [*np.meshgrid(NUMBERS, NUMBERS), np.tile(NUMBERS[::-1], (16, 1))]  # The first two hold every pair.
 ATTRIBUTES = {"cast": jnp.dtype("float8_e5m2"), "reduce_precision": (5, 4)}
 ATTRIBUTES |= {"round": jnp.dtype("bfloat16"), "round_forward": jnp.dtype("float16")}
+ATTRIBUTES |= {"to_integer": np.dtype("uint8"), "wrap": np.dtype("uint8")}
+ATTRIBUTES |= dict.fromkeys(("to_bits", "from_bits"), jnp.dtype("float16"))
+# These get their arguments as int16, and all integer results come back as floats.
+OF_INTEGERS = {*SHIFTS, *(f"bit_{name}" for name in LOGIC), "wrap", "to_float", "from_bits"}
+INT16 = np.dtype("int16")
 
 
 def arguments_of(name):
     count = len(ELEMENTWISE[name].slopes) if name in ELEMENTWISE else 1
+    if name == "to_bits":  # A NaN has many patterns.
+        return [np.nan_to_num(ARGUMENTS[0], nan=1e-6)]
     return [a > 0 if name in LOGIC or (name, i) == ("select", 0) else a for i, a in enumerate(ARGUMENTS[:count])]
 
 
@@ -32,9 +39,20 @@ def in_jax(name):
     return lambda *arrays: ELEMENTWISE[name].reference(*arrays, *attribute)
 
 
+def on_floats(name):
+    def function(*arrays):
+        result = in_jax(name)(*(array.astype(INT16) if name in OF_INTEGERS else array for array in arrays))
+        return result.astype(F32) if result.dtype.kind in "iu" else result
+
+    return function
+
+
 def as_kernel(name, interpret):
     operands = tuple(Operand(f"x{index}", a.dtype) for index, a in enumerate(arguments_of(name)))
-    value = apply(name, *(operand.loads[0] for operand in operands), attribute=ATTRIBUTES.get(name))
+    loads = [operand.loads[0] for operand in operands]
+    loads = [apply("to_integer", load, attribute=INT16) for load in loads] if name in OF_INTEGERS else loads
+    value = apply(name, *loads, attribute=ATTRIBUTES.get(name))
+    value = apply("to_float", value) if name in (*OF_INTEGERS, "to_integer", "to_bits") else value
     result = Operand("y", np.dtype(bool) if value.is_bool else F32)
     spec = Spec((1,), implementation="triton", interpret=interpret)
     op = Operation("forward", spec, Region(name, ((result, (value,)),)), operands, (result,))
@@ -71,7 +89,7 @@ def assert_same(got, want):
 @pytest.mark.parametrize("run", WAYS)
 @pytest.mark.parametrize("name", ELEMENTWISE)
 def test_elementwise(name, run):
-    assert_same(run(name, *arguments_of(name)), jax.jit(with_gradients(in_jax(name)))(*arguments_of(name)))
+    assert_same(run(name, *arguments_of(name)), jax.jit(with_gradients(on_floats(name)))(*arguments_of(name)))
 
 
 @pytest.mark.parametrize("run", WAYS)
@@ -90,7 +108,7 @@ def test_reductions(name, run):
 @pytest.mark.versions
 def test_the_records_name_what_jax_and_xla_call_them():
     for name, record in ELEMENTWISE.items():
-        traced = jax.jit(in_jax(name)).trace(*arguments_of(name))
+        traced = jax.jit(on_floats(name)).trace(*arguments_of(name))
         assert record.primitive is None or [e.primitive.name for e in traced.jaxpr.eqns] == [record.primitive]
         assert record.hlo is None or f" {record.hlo}(" in traced.lower(lowering_platforms=("cuda",)).as_text("hlo"), (
             name

@@ -53,6 +53,7 @@ def counted_cases():
 
 
 @pytest.mark.parametrize("case", list(counted_cases()))
+@pytest.mark.sweep
 def test_counts(case):
     is_large = np.prod(case.shape) >= 2**25
     forward, training, least = count(case, training=False), count(case), shapes.least_bytes(case)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -51,15 +52,25 @@ def test_kernels_are_timed_and_compared(local, monkeypatch):
         assert 0 < measured.difference < 1e-5 * measured.magnitude
         assert 0 < measured.seconds_before < measured.seconds_after
     assert "B200, and measured on it" in str(found) and "In training fuse loses: it takes" in str(found)
+    assert len(re.findall(r"measured time .* ms.*\n +estimated time .* ms", str(found))) == 2
+
+
+def test_a_step_that_donates_is_timed_and_the_users_arrays_survive(local, monkeypatch):
+    monkeypatch.setattr(measuring, "_ROUNDS", 2)
+    state, unused = jnp.ones((8, 16)), jnp.ones(3)
+    found = report(jax.jit(lambda state, unused: 2 * state, donate_argnums=(0, 1)), state, unused)
+    assert (found.inference.measured.difference, found.inference.measured.magnitude) == (0, 2)
+    assert state.sum() == 8 * 16 and not unused.is_deleted()
 
 
 @pytest.mark.parametrize("devices", [1, 8])
 def test_a_wrong_gradient_shows(local, monkeypatch, devices):
     def fused(self, spec):
         wrong = jax.make_jaxpr(lambda x: [x + jax.lax.stop_gradient(x)])(*self.jaxpr.in_avals)
-        return dataclasses.replace(self, jaxpr=wrong), []
+        return self if spec.implementation == "xla" else dataclasses.replace(self, jaxpr=wrong)
 
-    monkeypatch.setattr(program.Program, "fused", fused)
+    monkeypatch.setattr(program.Program, "marked", fused)
+    monkeypatch.setattr(program.Program, "fused", lambda self, spec: (fused(self, spec), []))
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "rows")
     found = report(lambda x: 2 * x, jax.device_put(normal(8, 16), jax.NamedSharding(mesh, jax.P("rows"))))
     assert found.inference.measured.difference == 0 and found.devices == devices

@@ -17,12 +17,16 @@ from tests.machine_code.support import with_sms
 
 pytestmark = pytest.mark.gpu_compiler
 README = model_table.README.read_text()
-NORMS = {"bert": 25, "llama": 5}
+# Which norms are fused, and the report's lines for them. Llama's first shares XLA's kernel with the embedding's gather.
+NORMS = {"bert": ([True] * 25, 3), "llama": ([False] + [True] * 4, 5)}
 
 
 def test_the_readme_has_a_row_for_every_model():
     table = README.partition(model_table.HEADER)[2].partition("\n\n")[0]
-    assert re.findall(r"^\| (.*?) \|", table, re.M) == [label for label, _ in model_table.MODELS.values()]
+    assert re.findall(r"^\| (.*?) \|", table, re.M) == [
+        *model_table.MAXTEXT.values(),
+        *(label for label, _ in model_table.MODELS.values()),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -32,16 +36,19 @@ def test_the_readme_has_a_row_for_every_model():
         for name in model_table.MODELS
     ],
 )
+@pytest.mark.sweep
 def test_the_readmes_figures_are_current(name):
     """If this fails, run examples/model_table.py."""
     found = model_table.report(name)
     assert model_table.row(name, found) in README
+    assert ("L2 cache" in str(found)) == (name in ("smollm2", "llama"))
     if name.endswith(" block"):
         assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= TARGETS[name.split()[0]]
-        assert all(c.after.temporary_bytes <= 1.1 * c.before.temporary_bytes for c in (found.inference, found.training))
+        assert all(
+            c.after.temporary_bytes <= 1.05 * c.before.temporary_bytes for c in (found.inference, found.training)
+        )
     if name in NORMS:
-        assert [norm.fused for norm in found.norms] == [True] * NORMS[name]
-        assert len(re.findall("_norm  ", str(found))) == 3  # One line for each norm in a layer, and one outside them.
+        assert ([norm.fused for norm in found.norms], len(re.findall("_norm  ", str(found)))) == NORMS[name]
 
 
 @pytest.mark.others
@@ -53,6 +60,7 @@ def test_an_equinox_module_as_the_function_has_its_parameters_differentiated():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_example_prints_its_report_and_perplexities(monkeypatch, capsys):
     """The whole model's report is in the README's table, so here it is of one layer."""
 
@@ -99,6 +107,7 @@ def test_a_layers_real_activations_in_f32_as_ptx(real_layer):
 
 @pytest.mark.slow
 @pytest.mark.machine_code
+@pytest.mark.long
 def test_a_layers_real_activations_through_the_generated_kernels(real_layer):
     step, layer, parameters, x = real_layer
     wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (parameters, x))

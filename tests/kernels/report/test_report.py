@@ -47,7 +47,7 @@ def test_a_scan_of_norms():
     (only,) = found.norms
     assert (only.shape, only.dtype, only.fused, only.fused_in_inference) == (X.shape, X.dtype, True, False)
     assert only.name.startswith("support.py:") and only.name in str(found)
-    assert "In inference fuse gains nothing" in str(found) and " ms" not in str(found)
+    assert "In inference fuse gains nothing" in str(found) and "measured" not in str(found)
 
 
 def test_a_remat_runs_its_forward_again():
@@ -63,7 +63,7 @@ def test_a_remat_runs_its_forward_again():
     assert (again.bytes, again.launches) == (tensors(2 * 2 + 2 + 2 * 3), 5)
 
 
-def test_a_slice_of_a_larger_array():
+def test_a_slice_of_a_larger_array(rewriter):
     found = report(lambda x: norm(x[:2048]), X)
     assert (found.inference.after.bytes, found.inference.after.kernels) == (tensors(2 / 4), 1)
     # The backward reads the slice and a cotangent, and writes a gradient that is then padded to the whole.
@@ -95,12 +95,15 @@ def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
     with context(mesh) if style == "context" else contextlib.nullcontext():
         found = report(function, x)
     shard = 1 / mesh.shape["data"]
-    assert (found.inference.after.bytes, found.training.after.bytes) == (tensors(2 * shard), tensors(5 * shard))
+    saved = 2 * 3 / 1024 * compat.HAS_HOOK  # XLA's forward writes three statistics for each row, for its backward.
+    assert found.inference.after.bytes == tensors(2 * shard) and found.training.after.bytes == tensors(
+        (5 + saved) * shard
+    )
     assert found.training.after.kernels == 2 and found.devices == mesh.size and f"of {mesh.size}," in str(found)
 
 
 @SLOW
-def test_a_row_split_over_devices_is_not_called_fused(caplog):
+def test_a_row_split_over_devices_is_not_called_fused(caplog, rewriter):
     mesh, logger = AbstractMesh((8,), ("model",), (AxisType.Auto,)), logging.getLogger("fusednorm")
     found = report(norm, X.update(sharding=NamedSharding(mesh, P(None, "model"))))
     (only,) = found.norms
@@ -112,7 +115,7 @@ def test_a_row_split_over_devices_is_not_called_fused(caplog):
 
 def test_a_norm_that_no_gradient_passes_is_not_called_fused():
     (only,) = report(lambda pixels, w: rms(pixels / 255) @ w, X.update(dtype=jnp.uint8), np.ones((1024, 8), "f")).norms
-    assert not only.fused and "no kernel" in only.reason
+    assert not only.fused and ("as few bytes" if compat.HAS_HOOK else "no kernel") in only.reason
 
 
 class Counter(nnx.Module):
@@ -213,8 +216,9 @@ def test_a_refused_plugin_is_an_error_that_gives_the_cure(monkeypatch, tmp_path)
             report(function, X)
 
 
+@pytest.mark.filterwarnings("ignore:fuse left")
 def test_a_kernel_that_fails_to_compile_is_an_error(monkeypatch):
-    monkeypatch.setattr("fusednorm.kernels.triton_backend.run", None)
+    monkeypatch.setattr("fusednorm.kernels.triton_backend.toolchain.launch_on_gpu", None)
     monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
-    with pytest.raises(offline.NoGpuCompilerError, match=r"must compile the kernels.*failed to compile"):
-        report(norm, X)
+    with pytest.raises(offline.NoGpuCompilerError, match=r"must compile the kernels.*TypeError"):
+        report(norm, X.update(shape=(8192, 1000)))  # That no other test has compiled.

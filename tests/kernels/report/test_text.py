@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -21,15 +23,25 @@ def test_repeated_layers_fold_into_one_line():
     assert text.norm_lines(norms)[2].endswith("XLA [1]    XLA [1]") and text.norm_lines(norms)[-1].endswith("so.")
 
 
+BEFORE = Counts(9, 1000, 50, 0, estimated_seconds=1.0)
+
+
 @pytest.mark.parametrize(
-    ("after", "measured", "words"),
+    ("changes", "measured", "words"),
     [
-        (Counts(9, 900, 50, 2), None, "gains: it moves 10.0% fewer bytes."),
-        (Counts(9, 998, 50, 2), None, "gains nothing: it moves 0.2% fewer bytes."),
-        (Counts(9, 1000, 60, 2), None, "gains nothing: it moves as many bytes, and needs more temporary memory."),
-        (Counts(10, 1002, 50, 2), None, "loses: it moves 0.2% more bytes, and needs more launches."),
-        (Counts(9, 900, 50, 2), Measurement(1.0, 1.2, 0, 1), "loses: it takes 20.0% more time."),
+        ({"bytes": 900, "estimated_seconds": 0.98}, None, "gains: it takes 2.0% less time, by the estimate."),
+        ({"bytes": 900, "estimated_seconds": 0.996}, None, "gains nothing: it takes 0.4% less time, by the estimate."),
+        ({"bytes": 900, "estimated_seconds": 1.01}, None, "loses: it takes 1.0% more time, by the estimate."),
+        (
+            {"launches": 10, "temporary_bytes": 60, "collective_bytes": 1},
+            None,
+            "gains nothing: it takes as much time, by the estimate, "
+            "and needs more launches and more temporary memory and more communication.",
+        ),
+        ({"bytes": 900, "estimated_seconds": None}, None, "gains: it moves 10.0% fewer bytes."),
+        ({"estimated_seconds": 0.5}, Measurement(1.0, 1.2, 0, 1), "loses: it takes 20.0% more time."),
     ],
 )
-def test_the_verdict_is_plain(after, measured, words):
-    assert text.verdict("training", Comparison(Counts(9, 1000, 50, 0), after, measured)) == f"In training fuse {words}"
+def test_the_verdict_is_plain(changes, measured, words):
+    comparison = Comparison(BEFORE, dataclasses.replace(BEFORE, **changes), measured)
+    assert text.verdict("training", comparison) == f"In training fuse {words}"

@@ -15,7 +15,7 @@ from fusednorm.kernels.ops.device import H100
 from fusednorm.kernels.rules import backends
 from tests.kernels.fusion.support import count, training
 
-pytestmark = pytest.mark.gpu_compiler
+pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("rewriter")]
 SLOW, BF16 = pytest.mark.slow, jnp.bfloat16
 
 
@@ -41,6 +41,7 @@ def both_phases(function, arguments):
 
 @each_way
 @pytest.mark.parametrize("shape", [(8, 128, 128, 320), *(pytest.param(s, marks=SLOW) for s in IMAGES)], ids=str)
+@pytest.mark.sweep
 def test_group_norm_with_silu(function, shape):
     arguments, tensor = arguments_of(nn.GroupNorm(), shape), 2 * np.prod(shape)
     forward, step = both_phases(function, arguments)
@@ -66,6 +67,7 @@ def test_group_norm_with_silu(function, shape):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_huge_rows_move_no_more_than_flax(norm, shape, axes, features):
     options = dict(dtype=BF16, reduction_axes=axes, feature_axes=features)
     flax, ours = getattr(nn, norm)(**options), getattr(fusednorm, f"Fused{norm}")(**options)

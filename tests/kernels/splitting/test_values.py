@@ -107,11 +107,13 @@ def test_meets_the_bounds(backend, function, case):
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
 @each(QUICK[0])
+@pytest.mark.sweep
 def test_machine_code_meets_the_bounds(function, case):
     with jax.enable_x64(case.uses_f64):
         program = function(case, implementation="triton")
         results, launches = machine_code.run(program, accuracy.inputs(case), gpu=with_sms(1))
-    assert [launch.kernel.name.rpartition("_")[2] for launch in launches[:3]] == ["sums", "fold", "forward"]
+    forward = [launch.kernel.name for launch in launches if "forward" in launch.kernel.name]
+    assert [name.rpartition("_")[2] for name in forward] == ["sums", "fold", "forward"]
     assert not failures(case, jax.device_get(results))
 
 

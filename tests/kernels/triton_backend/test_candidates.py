@@ -59,6 +59,7 @@ def test_eviction_hints_keep_a_looped_row_for_its_second_reading():
 @pytest.mark.usefixtures("no_plan_is_ignored")
 @pytest.mark.versions
 @pytest.mark.parametrize("width", [100, 128, 2048, 8192])
+@pytest.mark.sweep
 def test_published_plans_compile_and_are_right(width):
     case = selection.case_of("add_layer_norm", 70 if width <= 128 else 5, width)
     for kind, call in shapes.calls(case, INTERPRETED).items():

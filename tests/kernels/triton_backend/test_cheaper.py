@@ -69,6 +69,7 @@ def after_a_norm(name):
 @pytest.mark.parametrize("run", WAYS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.sweep
 def test_rows_of_any_size_keep_their_bounds(name, dtype, run):
     x, dy = (normal(len(ROWS), 256, seed=seed, dtype=dtype) for seed in (0, 1))
     arrays = x, 1 + normal(256) / 4, ROWS[:, :1], ROWS[:, 1:], dy

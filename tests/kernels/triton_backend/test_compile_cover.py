@@ -48,6 +48,7 @@ def case_of(layout, norm, parameters, **options):
     "gpu", [A100, pytest.param(H100, marks=pytest.mark.versions), B200], ids=lambda gpu: f"sm_{gpu.compute_capability}"
 )
 @pytest.mark.parametrize("case", [case_of(**choice) for choice in pairwise_cover(OPTIONS, 1500)], ids=str)
+@pytest.mark.sweep
 def test_compiles(case, gpu):
     for call in shapes.calls(case, gpu).values():
         kernels = triton_backend.compiled_kernels(call)

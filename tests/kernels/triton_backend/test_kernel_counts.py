@@ -54,6 +54,7 @@ def check_counts(case, gpu, most_share=math.inf):
         for name, case in shapes.WORKLOADS.items()
     ],
 )
+@pytest.mark.sweep
 def test_benchmark_shapes(case):
     check_counts(case, H100, most_share=0.6)
 
@@ -67,6 +68,7 @@ def test_a_spill_is_counted():
 @pytest.mark.slow
 @either_norm
 @pytest.mark.parametrize("width", [384, 1664, 2176, 4096, 5120, 6272, 8192, 8320, 10240, 12160, 12416, 16256])
+@pytest.mark.sweep
 def test_a_sample_of_widths(width, center):
     check_counts(rows_of(width, center), H100, most_share=1 if center and width > 12288 else 0.6)
 
@@ -74,6 +76,7 @@ def test_a_sample_of_widths(width, center):
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", [A100, B200, L40S], ids=lambda gpu: gpu.name)
 @pytest.mark.parametrize("name", ["Llama 3 8B, residual", "Llama 3.1 405B", "GPT-2", "AlphaFold 3 pairs"])
+@pytest.mark.sweep
 def test_other_gpus(gpu, name):
     check_counts(shapes.WORKLOADS[name], gpu)
 
@@ -116,6 +119,7 @@ def test_native_sums_compile_to_bf16_additions(promote_stats):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["forward", "backward"])
 @pytest.mark.parametrize("width", [100, 768])
+@pytest.mark.sweep
 def test_a_lone_row_is_summed_in_the_layout_of_a_batch(width, kind):
     def layout_of_sums(rows):
         call = shapes.calls(Case((rows, width), "bfloat16"), H100)[kind]

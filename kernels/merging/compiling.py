@@ -1,0 +1,55 @@
+"""Compiles a merged kernel to the instructions that launch it, and judges its machine code."""
+
+import functools
+import zlib
+from typing import Any, NamedTuple
+
+import jax
+
+from fusednorm.kernels.compat import lowering_rules
+from fusednorm.kernels.merging.merged import Build, Verdict
+from fusednorm.kernels.offline import kernel_stats
+from fusednorm.kernels.offline.kernel_stats import CompiledKernel
+from fusednorm.kernels.ops.operands import stored
+from fusednorm.kernels.scheduled import messages
+from fusednorm.kernels.scheduled.program import Program
+from fusednorm.kernels.triton_backend.launches import Launch
+
+_KEPT = 256
+
+
+class Compiled(NamedTuple):
+    instruction: Any  # With no operands, name or shape as yet.
+    kernel: CompiledKernel
+    arithmetic_share: float
+
+
+def _compiled(launch: Launch) -> Compiled:
+    from fusednorm.kernels.triton_backend import inspection, toolchain  # Late, as they import Triton.
+
+    gpu, operands = launch.call.gpu, launch.inputs + launch.extras
+    with lowering_rules.apart(launch.arrays):
+        function = jax.jit(functools.partial(toolchain.launch_on_gpu, launch, gpu), keep_unused=True)
+        lowered = function.trace(*stored(operands)).lower(lowering_platforms=("cuda",))
+        program = Program(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto())
+    (call,) = (node for each in program.computations.values() for node in each.with_opcode("custom-call"))
+    instruction = call.message
+    instruction.backend_config = program.config(call)
+    for field in ("payload", "shape", "metadata", "constrain_layout", "operand_layouts", "attributes", "aliases"):
+        instruction.ClearField(field)
+    payload = messages.TritonPayload.FromString(zlib.decompress(lowering_rules.payload(lowered))).call.kernel
+    kernel = inspection.described(launch, toolchain.assemble(payload.ptx), payload.shared_bytes)
+    fits = kernel.shared_bytes <= gpu.shared_memory
+    return Compiled(instruction, kernel, (kernel_stats.analyse(kernel, gpu).arithmetic_share or 0) if fits else 0)
+
+
+@functools.lru_cache(maxsize=_KEPT)
+def compiled(build: Build) -> list[Compiled]:
+    return list(map(_compiled, build.launches))
+
+
+def verdict(build: Build) -> Verdict:
+    gpu, kernels = build.call.gpu, [each.kernel for each in compiled(build)]
+    if any(kernel.spilled_bytes or kernel.shared_bytes > gpu.shared_memory for kernel in kernels):
+        return Verdict(spills=True)
+    return Verdict(False, max(each.arithmetic_share for each in compiled(build)))

@@ -1,0 +1,1 @@
+"""From a group of kernels to one call of the generator."""

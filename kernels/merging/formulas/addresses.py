@@ -1,0 +1,148 @@
+"""Where in an array's memory a kernel is, as a linear function of where it is in its own rows and columns."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+Map = list[tuple[int, int]]  # For each dimension, outermost first: its size, and the stride that it gets.
+
+
+class UnreadableError(Exception):
+    """The kernels can't be written as formulas for one row. Its text ends a sentence in the log."""
+
+
+class NeedsPiecesError(UnreadableError):
+    """They might be, if the row were cut into more pieces."""
+
+
+class NeedsAxisError(Exception):
+    """The work must start again with an axis split in two."""
+
+    def __init__(self, axis: int, inner: int) -> None:
+        self.axis, self.inner = axis, inner
+
+
+class Address(NamedTuple):
+    strides: tuple[int, ...]  # For each of the frame's axes.
+    start: int = 0
+    moves: tuple[Any, ...] = ()  # Offsets that are known only at run time.
+
+    def plus(self, other: "Address") -> "Address":
+        strides = tuple(a + b for a, b in zip(self.strides, other.strides, strict=True))
+        return Address(strides, self.start + other.start, self.moves + other.moves)
+
+    def shifted(self, offset: int) -> "Address":
+        return self._replace(start=self.start + offset)
+
+
+def _joined(dimensions: Iterable[tuple[int, int]]) -> Map:
+    """Innermost first, with neighbours as one wherever their strides agree."""
+    joined: Map = []
+    for size, stride in reversed([each for each in dimensions if each[0] != 1]):
+        if joined and stride == math.prod(joined[-1]):
+            joined[-1] = (joined[-1][0] * size, joined[-1][1])
+        else:
+            joined.append((size, stride))
+    return joined
+
+
+def remapped(address: Address, sizes: tuple[int, ...], dimensions: Iterable[tuple[int, int]]) -> Address:
+    """The same element, after the dimensions of its array get those strides. `sizes` are the axes'."""
+    if address.moves:
+        raise UnreadableError("it rearranges an array before it takes a dynamic slice")
+    rest, start = list(address.strides), address.start
+    new = Address((0,) * len(sizes))
+    for size, stride in _joined(dimensions):
+        steps, first = [each % size for each in rest], start % size
+        if first + sum(step * (count - 1) for step, count in zip(steps, sizes, strict=True)) >= size:
+            for axis, (step, count) in enumerate(zip(steps, sizes, strict=True)):
+                if step * count > size and size % step == 0 and count % (size // step) == 0:
+                    raise NeedsAxisError(axis, size // step)
+            raise NeedsPiecesError("its indices don't line up with the rows")
+        new = new.plus(Address(tuple(step * stride for step in steps), first * stride))
+        rest, start = [each // size for each in rest], start // size
+    return new
+
+
+def composed(first: Map, second: Map) -> Map:
+    first = _joined(first)[::-1]
+    while True:
+        sizes, strides = (tuple(each[k] for each in first) for k in range(2))
+        try:
+            return _joined(zip(sizes, remapped(Address(strides), sizes, second).strides, strict=True))[::-1]
+        except NeedsAxisError as needed:
+            size, stride = first.pop(needed.axis)
+            first[needed.axis : needed.axis] = [(size // needed.inner, stride * needed.inner), (needed.inner, stride)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Frame:
+    """The elements that a kernel walks, as axes in memory order: rows, one piece's columns, and more rows."""
+
+    outer: tuple[int, ...]
+    columns: tuple[int, ...]
+    inner: tuple[int, ...] = ()
+    turns: int = 1  # So many pieces take turns, column by column.
+
+    @classmethod
+    def of(cls, outer: int, width: int, inner: int, turns: int = 1) -> "Frame":
+        return cls((outer,) * (outer > 1), (width,), (inner,) * (inner > 1), turns)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self.outer + self.columns + self.inner
+
+    @property
+    def column_axes(self) -> slice:
+        return slice(len(self.outer), len(self.outer) + len(self.columns))
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.columns)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.outer + self.inner)
+
+    def split(self, axis: int, inner: int) -> "Frame":
+        parts = []
+        for sizes in (self.outer, self.columns, self.inner):
+            is_here = 0 <= axis < len(sizes)
+            parts.append((*sizes[:axis], sizes[axis] // inner, inner, *sizes[axis + 1 :]) if is_here else sizes)
+            axis -= len(sizes)
+        return Frame(parts[0], parts[1], parts[2], self.turns)
+
+    def is_wide(self, address: Address) -> bool:
+        return any(address.strides[self.column_axes])
+
+    def reach(self, address: Address) -> int:
+        return address.start + sum(
+            stride * (size - 1) for stride, size in zip(address.strides, self.sizes, strict=True)
+        )
+
+    def along_a_row(self, length: int) -> list[Address]:
+        """The pieces of a row of that length, which lies by itself."""
+        pieces, left = divmod(length, self.width)
+        if left:
+            raise NeedsPiecesError(f"it has rows of {length} beside rows of {self.width}")
+        turns = 1 if pieces % self.turns else self.turns
+        strides = (0,) * len(self.outer) + _dense(self.columns, turns) + (0,) * len(self.inner)
+        return [Address(strides, piece // turns * turns * self.width + piece % turns) for piece in range(pieces)]
+
+    def of_each_row(self, length: int = 1) -> Address:
+        """The first column, in an array that holds all of the rows."""
+        outer = _dense(self.outer, length * math.prod(self.inner))
+        return Address(outer + (0,) * len(self.columns) + _dense(self.inner, 1))
+
+    def throughout(self, size: int) -> list[Address]:
+        """The pieces of an array that holds all of the rows."""
+        length, left = divmod(size, self.rows)
+        if left:
+            raise UnreadableError("its arrays have other rows")
+        pieces = (remapped(piece, self.sizes, [(length, math.prod(self.inner))]) for piece in self.along_a_row(length))
+        return [piece.plus(self.of_each_row(length)) for piece in pieces]
+
+
+def _dense(sizes: tuple[int, ...], unit: int) -> tuple[int, ...]:
+    return tuple(unit * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))

@@ -1,0 +1,171 @@
+"""XLA's elementwise instructions as values, and where they round.
+
+XLA rounds after each 16-bit operation. Here a chain of them stays wide until it is stored, compared or converted.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fusednorm.kernels.merging.formulas.addresses import UnreadableError
+from fusednorm.kernels.ops.table import ELEMENTWISE, LOGIC, SHIFTS
+from fusednorm.kernels.ops.values import ZERO, Value, apply, constant, holds_exactly, power
+from fusednorm.kernels.scheduled.program import Node
+
+_NAMED = {record.hlo: name for name, record in ELEMENTWISE.items() if record.hlo}
+_NAMED |= {name: name for name in ("logistic", "exp2", "log2")}  # Some versions spell these out.
+OPCODES = {*_NAMED, "fma", "clamp", "is-finite"}
+_CHOICES = ("select", "max2", "min2", "neg", "abs")  # They give one of their arguments, but for its sign.
+_KEEP_A_DTYPE = (*_CHOICES, "max", "block_max", "rint", "floor", "ceil")
+_ON_INTEGERS = {"add", "subtract", "multiply", "negate", "abs", "maximum", "minimum", "clamp", "select", "compare"}
+_ON_INTEGERS |= {*LOGIC, *(ELEMENTWISE[name].hlo or "" for name in SHIFTS)}
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu"
+
+
+def number(value: Any, dtype: np.dtype) -> Value:
+    return Value("integer", attribute=(int(value), dtype)) if is_integer(dtype) else constant(value)
+
+
+def can_reinterpret(old: np.dtype, new: np.dtype) -> bool:
+    return old.itemsize == new.itemsize and all(is_float(each) or is_integer(each) for each in (old, new))
+
+
+def reinterpreted(x: Value, old: np.dtype, new: np.dtype) -> Value:
+    if old == new:
+        return x
+    if is_float(old):
+        x = x.arguments[0] if x.op == "from_bits" and x.attribute == old else apply("to_bits", x, attribute=old)
+    return apply("from_bits" if is_float(new) else "wrap", x, attribute=new)
+
+
+def is_understood(node: Node) -> bool:
+    own, operands = node.type.dtype, [operand.type.dtype for operand in node.operands]
+    if node.opcode == "convert":  # The hardware does not turn a NaN into a 64-bit 0.
+        return not (is_integer(own) and own.itemsize == 8 and is_float(operands[0]))
+    if is_integer(operands[-1]):
+        return node.opcode in _ON_INTEGERS
+    if "TOTAL" in node.message.comparison_type + node.message.comparison_order and is_float(operands[0]):
+        return False
+    if node.opcode in LOGIC or (node.opcode == "select" and own == np.bool_):
+        return own == np.bool_
+    return all(map(is_float, operands[node.opcode == "select" :]))
+
+
+def _is_exact(value: Value, dtype: np.dtype) -> bool:
+    if value.op in _KEEP_A_DTYPE:
+        return all(_is_exact(each, dtype) for each in value.arguments[value.op == "select" :])
+    if value.op == "constant":
+        return bool(np.asarray(value.attribute, dtype) == value.attribute)
+    return (value.op == "round_forward" and value.attribute == dtype) or (
+        value.op != "cast" and holds_exactly(dtype, value)
+    )
+
+
+def as_stored(value: Value, dtype: np.dtype) -> Value:
+    """Its own kind of rounding tells this from one that the program asked for."""
+    is_narrow = is_float(dtype) and dtype.itemsize < 4
+    return apply("round_forward", value, attribute=dtype) if is_narrow and not _is_exact(value, dtype) else value
+
+
+def without_widening(node: Node) -> tuple[Node, list[Node]]:
+    """An operation and its operands. XLA does some 16-bit ones in f32, between conversions that nobody asked for."""
+    if node.opcode == "convert" and node.type.dtype.itemsize == 2 and is_float(node.type.dtype):
+        inner = node.operands[0]
+        if (
+            inner.opcode in _NAMED
+            and inner.type.dtype == np.float32
+            and inner.opcode not in ("convert", "compare")
+            and inner.type.order == node.type.order
+        ):
+            narrow = [each.operands[0] if each.opcode == "convert" else each for each in inner.operands]
+            if all(each.type[::2] == node.type[::2] or _is_constant(each) for each in narrow):
+                return inner, narrow
+    return node, node.operands
+
+
+def _is_constant(node: Node) -> bool:
+    return node.behind("broadcast").opcode == "constant"
+
+
+def _is_of_a_gradient(node: Node) -> bool:
+    scope = node.message.metadata.op_name
+    return "transpose(" in scope and "rematted_computation" not in scope
+
+
+def without_gradients_casts(value: Value) -> Value:
+    """A rule for `rewrite`. Gradients stay wide until they are stored, as in our layers."""
+    return value.arguments[0] if value.op == "cast" else value
+
+
+def _converted(node: Node, x: Value) -> Value:
+    old, new = node.operands[0].type.dtype, node.type.dtype
+    if old == np.bool_:
+        return x if new == old else apply("select", x, number(1, new), number(0, new))
+    if is_integer(new):
+        return apply("wrap" if is_integer(old) else "to_integer", as_stored(x, old), attribute=new)
+    if _is_of_a_gradient(node) and is_float(old) and is_float(new) and {old.itemsize, new.itemsize} == {2, 4}:
+        narrow = min(old, new, key=lambda dtype: dtype.itemsize)
+        return x if _is_exact(x, narrow) else apply("cast", x, attribute=narrow)
+    x = as_stored(x, old)
+    if new == np.bool_:
+        is_a_mask = x.op == "select" and x.arguments[1:] == (number(1, old), number(0, old))
+        return x.arguments[0] if is_a_mask else apply("ne", x, number(0, old))
+    x = apply("to_float", x) if is_integer(old) else x
+    is_wider = old.itemsize < new.itemsize and is_float(old)
+    return x if is_wider or (new.itemsize >= 4 and not is_float(old)) else apply("round", x, attribute=new)
+
+
+def value_of(node: Node, arguments: Sequence[Value]) -> Value:
+    x, dtype = arguments[0], node.operands[0].type.dtype
+    match node.opcode:
+        case "convert":
+            return _converted(node, x)
+        case "compare":
+            is_sign_test = ZERO in arguments  # Rounding keeps a sign.
+            return apply(
+                node.message.direction.lower(), *(a if is_sign_test else as_stored(a, dtype) for a in arguments)
+            )
+        case "floor" | "ceil" | "round-nearest-even":
+            return apply(_NAMED[node.opcode], as_stored(x, dtype))
+        case "and" | "or" | "xor" | "not" if is_integer(dtype):
+            return apply(f"bit_{node.opcode}", *arguments)
+        case "fma":
+            return x * arguments[1] + arguments[2]
+        case "clamp":
+            return apply("min2", apply("max2", arguments[1], x), arguments[2])
+        case "is-finite":
+            return apply("lt", as_stored(x, dtype).apply("abs"), np.inf)
+        case "power":
+            return power(x, arguments[1])
+        case "reduce-precision":
+            return apply("reduce_precision", x, attribute=(node.message.exponent_bits, node.message.mantissa_bits))
+    return apply(_NAMED[node.opcode], *arguments)
+
+
+def counted(place: Node) -> tuple[Node | None, int, int, int]:
+    """A slice's start, as a parameter, its sign, an offset, and what is added if their sum is negative."""
+    place = place.behind("bitcast", "copy")
+    if place.number is not None:
+        return None, 0, int(place.number), 0
+    if place.opcode == "parameter" and place.type.dtype.name in ("int32", "int64"):
+        return place, 1, 0, 0
+    if place.opcode in ("add", "subtract"):
+        (a, first, start, wraps), (b, second, offset, also_wraps) = map(counted, place.operands)
+        sign = 1 if place.opcode == "add" else -1
+        if not ((a and b) or wraps or also_wraps):
+            return a or b, first + sign * second, start + sign * offset, 0
+    if place.opcode == "select" and place.operands[0].message.direction == "LT":
+        (tested, zero), (negative, other) = place.operands[0].operands, map(counted, place.operands[1:])
+        is_one_counter = other[0] and negative[:2] == other[:2] and not (negative[3] or other[3])
+        if is_one_counter and zero.number == 0 and counted(tested) == other:
+            return *other[:3], negative[2] - other[2]
+    raise UnreadableError("it works out where a slice starts")

@@ -1,0 +1,76 @@
+"""The pass: from XLA's scheduled program to the same one with merged kernels."""
+
+import logging
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from fusednorm.kernels.merging import compiling, notes, recomputing
+from fusednorm.kernels.merging.grouping import Merger
+from fusednorm.kernels.merging.merged import Build, Verdict
+from fusednorm.kernels.merging.writing import Writer
+from fusednorm.kernels.ops.device import Gpu
+from fusednorm.kernels.ops.spec import Spec, logger
+from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.scheduled.editing import Editor
+from fusednorm.kernels.scheduled.liveness import Lives
+from fusednorm.kernels.scheduled.ordering import Order
+from fusednorm.kernels.scheduled.program import Computation, Node, Program, Type, leaves
+from fusednorm.kernels.scheduled.steps import Steps
+
+
+class Target(NamedTuple):
+    gpu: Gpu
+    memory_bytes: int
+    spec: Spec
+    trials: Mapping[str, tuning.Choice]
+
+
+def builds_of(merger: Merger) -> list[Build]:
+    return [step.replacement.build for step in merger.order.steps if step.replacement]
+
+
+def _planned(computation: Computation, caller: Node | None, target: Target, verdicts: dict[Build, Verdict]) -> Merger:
+    """Hopes that each kernel is a good one, compiles only those that it chose, and plans again if one is not."""
+    while True:
+        merger = Merger(Steps(computation, caller), target.spec, target.gpu, verdicts)
+        merger.merge()
+        recomputing.recompute(merger)
+        new = {build: compiling.verdict(build) for build in builds_of(merger) if build not in verdicts}
+        verdicts |= new
+        if all(not verdict.spills and verdict.slowdown == 1 for verdict in new.values()):
+            return merger
+
+
+def _needed_bytes(program: Program) -> float:
+    """With room for what the count misses, and for the little that merging may add."""
+    lives = (Lives(Order(Steps(*each)).steps) for each in program.launching().items())
+    arguments = (leaves(node.message.shape) for node in program.entry.with_opcode("parameter"))
+    return sum(Type.of(shape).nbytes for each in arguments for _, shape in each) + 1.1 * sum(
+        each.peak() for each in lives
+    )
+
+
+def run(program: Program, target: Target) -> bytes | None:
+    """None if nothing is merged."""
+    if (needed := _needed_bytes(program)) > target.memory_bytes:
+        message = (
+            "fuse: %s is left as it was, because it may need %.1f of %.0f GiB, and XLA can't rematerialize our kernels"
+        )
+        logger.info(message, program.message.name, needed / 2**30, target.memory_bytes / 2**30)
+        return None
+    verdicts: dict[Build, Verdict] = {}
+    with tuning.in_force(target.trials):
+        mergers = [
+            _planned(computation, caller, target, verdicts)
+            for computation, caller in program.launching().items()
+            if computation.with_opcode("fusion", "custom-call")
+        ]
+    for merger in mergers if logger.isEnabledFor(logging.INFO) else ():
+        notes.log(merger)
+    if not any(merger.seeds for merger in mergers):
+        logger.info("fuse: %s has no reduction under fuse", program.message.name)
+    explained = list(map(notes.explain, mergers))
+    editor, changed = Editor(program), list(filter(builds_of, mergers))
+    for merger in changed:
+        Writer(editor, merger).write()
+    return editor.finish() if changed or any(explained) else None
