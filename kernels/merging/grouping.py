@@ -16,6 +16,7 @@ from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Spec
 from fusednorm.kernels.ops.table import OF_A_ROW
 from fusednorm.kernels.ops.values import in_order
+from fusednorm.kernels.scheduled import packing
 from fusednorm.kernels.scheduled.liveness import Lives
 from fusednorm.kernels.scheduled.ordering import Order
 from fusednorm.kernels.scheduled.steps import Array, Step, Steps
@@ -37,9 +38,12 @@ class Proposal(NamedTuple):
 class Merger:
     """One computation, as groups replace its steps."""
 
-    def __init__(self, steps: Steps, spec: Spec, gpu: Gpu, verdicts: Mapping[Build, Verdict]) -> None:
+    def __init__(
+        self, steps: Steps, spec: Spec, gpu: Gpu, verdicts: Mapping[Build, Verdict], most_temporary_bytes: float | None
+    ) -> None:
         self.steps, self.order, self._spec, self._gpu, self._verdicts = steps, Order(steps), spec, gpu, verdicts
         self.most_bytes = Lives(self.order.steps).peak() * _MEMORY_SLACK
+        self._most_temporary_bytes = most_temporary_bytes
         self.reasons: dict[Step, str] = {}  # Why a seed was left.
         self.finishing: set[Step] = set()  # XLA's steps that now finish our partial sums.
         self._twins, self.obstacle = twins.twins(steps), functools.cache(self._obstacle)
@@ -190,6 +194,8 @@ class Merger:
     def take(self, replaced: Sequence[tuple[Collection[Step], Step | None]], steps: list[Step]) -> bool:
         """Unless that order would need more memory."""
         if Lives(steps).peak() > self.most_bytes:
+            return False
+        if self._most_temporary_bytes is not None and not packing.within(steps, self._most_temporary_bytes):
             return False
         self.order.replace(replaced, steps)
         for merged in (step.replacement for _, step in replaced if step):

@@ -11,11 +11,14 @@ from fusednorm.kernels.merging.writing import Writer
 from fusednorm.kernels.ops.device import Gpu
 from fusednorm.kernels.ops.spec import Spec, logger
 from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.scheduled import packing
 from fusednorm.kernels.scheduled.editing import Editor
 from fusednorm.kernels.scheduled.liveness import Lives
 from fusednorm.kernels.scheduled.ordering import Order
 from fusednorm.kernels.scheduled.program import Computation, Node, Program, Type, leaves
 from fusednorm.kernels.scheduled.steps import Steps
+
+_MOST_GROWTH = 1.04  # Of the temporary memory, as it is foreseen.
 
 
 class Target(NamedTuple):
@@ -29,16 +32,34 @@ def builds_of(merger: Merger) -> list[Build]:
     return [step.replacement.build for step in merger.order.steps if step.replacement]
 
 
-def _planned(computation: Computation, caller: Node | None, target: Target, verdicts: dict[Build, Verdict]) -> Merger:
+def _merged(
+    computation: Computation, caller: Node | None, target: Target, verdicts: dict[Build, Verdict], most: float | None
+) -> Merger:
     """Hopes that each kernel is a good one, compiles only those that it chose, and plans again if one is not."""
     while True:
-        merger = Merger(Steps(computation, caller), target.spec, target.gpu, verdicts)
+        merger = Merger(Steps(computation, caller), target.spec, target.gpu, verdicts, most)
         merger.merge()
         recomputing.recompute(merger)
         new = {build: compiling.verdict(build) for build in builds_of(merger) if build not in verdicts}
         verdicts |= new
         if all(not verdict.spills and verdict.slowdown == 1 for verdict in new.values()):
             return merger
+
+
+def _planned(
+    computation: Computation, caller: Node | None, target: Target, verdicts: dict[Build, Verdict]
+) -> tuple[Merger, Lives]:
+    """Foreseeing the temporary memory after each merge is slow, so that is done only if all of them take too much."""
+    merger = _merged(computation, caller, target, verdicts, None)
+    if caller or not builds_of(merger):
+        return merger, Lives(merger.order.steps)
+    most = _MOST_GROWTH * packing.temporary_bytes(Lives(Order(Steps(computation, caller)).steps))
+    lives = packing.within(merger.order.steps, most)
+    if lives is None:
+        merger = _merged(computation, caller, target, verdicts, most)
+        lives = packing.within(merger.order.steps, most)
+    assert lives is not None
+    return merger, lives
 
 
 def _needed_bytes(program: Program) -> float:
@@ -60,11 +81,12 @@ def run(program: Program, target: Target) -> bytes | None:
         return None
     verdicts: dict[Build, Verdict] = {}
     with tuning.in_force(target.trials):
-        mergers = [
+        plans = dict(
             _planned(computation, caller, target, verdicts)
             for computation, caller in program.launching().items()
             if computation.with_opcode("fusion", "custom-call")
-        ]
+        )
+    mergers = list(plans)
     for merger in mergers if logger.isEnabledFor(logging.INFO) else ():
         notes.log(merger)
     if not any(merger.seeds for merger in mergers):
@@ -72,5 +94,5 @@ def run(program: Program, target: Target) -> bytes | None:
     explained = list(map(notes.explain, mergers))
     editor, changed = Editor(program), list(filter(builds_of, mergers))
     for merger in changed:
-        Writer(editor, merger).write()
+        Writer(editor, merger, plans[merger]).write()
     return editor.finish() if changed or any(explained) else None

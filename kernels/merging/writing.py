@@ -20,10 +20,9 @@ from fusednorm.kernels.scheduled.steps import Array, Step
 
 
 class Writer:
-    def __init__(self, editor: Editor, merger: Merger) -> None:
+    def __init__(self, editor: Editor, merger: Merger, lives: Lives) -> None:
         self._merger, self._rewrite = merger, Rewrite(editor, merger.steps.computation)
-        self._lives = Lives(merger.order.steps)
-        self._taken = self._lives.taken
+        self._lives, self._taken = lives, lives.taken
         self._partial: dict[Step, tuple[Finish, int, Type, int]] = {}  # For a second stage: its partial sums.
 
     def write(self) -> None:

@@ -1,6 +1,7 @@
 """What the pass touches, what it leaves, and what it says."""
 
 import dataclasses
+import functools
 import logging
 import re
 
@@ -21,6 +22,7 @@ from fusednorm.kernels.merging.formulas import calls
 from fusednorm.kernels.offline import traffic
 from fusednorm.kernels.ops.device import H100
 from fusednorm.kernels.planning import noted, tuning
+from fusednorm.kernels.scheduled import packing
 from tests import processes
 from tests.kernels.fusion.support import count, training
 from tests.kernels.merging import support
@@ -194,6 +196,34 @@ def test_a_step_that_only_just_fits_is_left_alone(gigabytes, merged, caplog):
     with caplog.at_level(logging.INFO, "fusednorm"):
         _, after = support.counts(lambda wrap: wrap(norm), rows(gigabytes * 2**19), SCALE)
     assert after.kernels == merged and ("can't rematerialize" in caplog.text) != merged
+
+
+@pytest.mark.parametrize(
+    ("layers", "donated"),
+    [
+        ("nmnmnm", ()),
+        *(pytest.param(*case, marks=SLOW) for case in (("mnmnmn", 0), ("mnmnwnm", ()), ("nmrmn", 0))),
+    ],
+    ids=str,
+)
+def test_working_in_place_does_not_keep_arrays_out_of_the_results_memory(layers, donated):
+    def function(x, scale, w, wide):
+        kinds = {"n": lambda h: norm(h, scale), "m": lambda h: h @ w, "w": lambda h: h @ wide @ wide.T}
+        return functools.reduce(lambda h, kind: h + x if kind == "r" else kinds[kind](h), layers, x)
+
+    wide = W.update(shape=(1024, 2048))
+    before, after = support.counts(lambda wrap: wrap(function), X, SCALE, W, wide, donate_argnums=donated)
+    assert after.bytes < before.bytes and after.temporary_bytes <= 1.01 * before.temporary_bytes
+
+
+@SLOW
+def test_a_merge_that_would_still_take_more_temporary_memory_is_declined(monkeypatch):
+    def function(x, scale, w):
+        return norm(norm(norm(x, scale) @ w, scale) @ w, scale) @ w
+
+    monkeypatch.setattr(packing, "_MOST_TRIED", 0)
+    before, after = support.counts(lambda wrap: wrap(function), rows(8224), SCALE, W)
+    assert after.kernels == 2 and after.temporary_bytes <= before.temporary_bytes
 
 
 def test_the_log_names_each_reduction_and_says_why_not(caplog):
