@@ -22,12 +22,19 @@ def cotangent(aval: Any, seed: int) -> np.ndarray:
 
 
 class _Loop:
-    """Calls a program again and again. As in a training loop, a result takes the place of an input that was donated."""
+    """Calls programs again and again. As in a training loop, a result takes the place of an input that was donated.
 
-    def __init__(self, program: jax.stages.Compiled, inputs: Sequence[Any], donated: Sequence[int]) -> None:
-        self._program, self._originals, self._donated = program, inputs, donated
-        self._inputs = [jnp.copy(array) if index in donated else array for index, array in enumerate(inputs)]
-        self._sources: dict[int, int | None] | None = None
+    They share one copy of those inputs, since a training state may fill much of the GPU.
+    """
+
+    def __init__(self, inputs: Sequence[Any], donated: Sequence[int]) -> None:
+        self._originals, self._inputs, self._donated = inputs, list(inputs), donated
+        self._sources: dict[jax.stages.Compiled, dict[int, int | None]] = {}
+
+    def restart(self) -> None:
+        self._inputs = list(self._originals)  # Frees the old copies first.
+        for index in self._donated:
+            self._inputs[index] = jnp.copy(self._originals[index])
 
     def _matched(self, outputs: Sequence[jax.Array]) -> dict[int, int | None]:
         def fits(output: jax.Array, given: jax.Array) -> bool:
@@ -42,20 +49,20 @@ class _Loop:
             sources[index] = next(free, None)
         return sources
 
-    def __call__(self) -> Sequence[jax.Array]:
-        outputs = self._program(*self._inputs)
-        self._sources = self._matched(outputs) if self._sources is None else self._sources
-        for index, source in self._sources.items():
+    def __call__(self, program: jax.stages.Compiled) -> Sequence[jax.Array]:
+        outputs = program(*self._inputs)
+        if program not in self._sources:
+            self._sources[program] = self._matched(outputs)
+        for index, source in self._sources[program].items():
             self._inputs[index] = jnp.copy(self._originals[index]) if source is None else outputs[source]
         return outputs
 
-
-def _seconds(loop: _Loop, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        loop()
-    jax.block_until_ready(loop())
-    return (time.perf_counter() - start) / calls
+    def seconds(self, program: jax.stages.Compiled, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls - 1):
+            self(program)
+        jax.block_until_ready(self(program))
+        return (time.perf_counter() - start) / calls
 
 
 def difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
@@ -73,16 +80,17 @@ def measure(
     """By the wall clock, which sees launches as a training loop does. `compared` selects outputs."""
     shardings = programs[0].input_shardings[0]  # None for an input that is not used.
     inputs = [array if to is None else jax.device_put(array, to) for array, to in zip(arrays, shardings, strict=True)]
-    loops = [_Loop(program, inputs, donated) for program in programs]
+    loop = _Loop(inputs, donated)
 
-    def values(loop: _Loop) -> list[np.ndarray]:
+    def values(program: jax.stages.Compiled) -> list[np.ndarray]:
         """On the host, so that the GPU need not hold two sets of gradients."""
-        outputs = loop()[compared]
+        loop.restart()
+        outputs = loop(program)[compared]
         return [np.array(each) for each in outputs if not jnp.issubdtype(each.dtype, jax.dtypes.extended)]
 
-    largest = max(map(difference, *map(values, loops)), default=(0.0, 0.0))
-    calls = int(np.clip(_SAMPLE_SECONDS / _seconds(loops[0], 1), 1, _MOST_CALLS))
+    largest = max(map(difference, *map(values, programs)), default=(0.0, 0.0))
+    calls = int(np.clip(_SAMPLE_SECONDS / loop.seconds(programs[0], 1), 1, _MOST_CALLS))
     # In turns, so that a drifting clock slows both alike.
-    rounds = [[_seconds(loop, calls) for loop in loops] for _ in range(_ROUNDS)]
+    rounds = [[loop.seconds(program, calls) for program in programs] for _ in range(_ROUNDS)]
     before, after = map(statistics.median, zip(*rounds, strict=True))
     return Measurement(before, after, *largest)

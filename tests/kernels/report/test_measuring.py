@@ -63,6 +63,22 @@ def test_a_step_that_donates_is_timed_and_the_users_arrays_survive(local, monkey
     assert state.sum() == 8 * 16 and not unused.is_deleted()
 
 
+def test_both_versions_share_one_copy_of_a_donated_state(monkeypatch):
+    monkeypatch.setattr(measuring, "_SAMPLE_SECONDS", 0)
+    state, held = jnp.ones((7, 13, 3)), []
+    compiled = jax.jit(lambda state: [2 * state], donate_argnums=0).lower(state).compile()
+
+    class Program:
+        input_shardings = ((None,), {})
+
+        def __call__(self, given):
+            held.append(sum(each.shape == state.shape and not each.is_deleted() for each in jax.live_arrays()))
+            return compiled(given)
+
+    assert measuring.measure([Program(), Program()], [state], slice(None), [0]).difference == 0
+    assert set(held) == {2}
+
+
 @pytest.mark.parametrize("devices", [1, 8])
 def test_a_wrong_gradient_shows(local, monkeypatch, devices):
     def fused(self, spec):
