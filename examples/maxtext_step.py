@@ -86,7 +86,7 @@ def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """cuDNN's can't be compiled without a GPU. This is as opaque, and has the same operands and residuals."""
     q, k, v = barrier((q, k, v))
     pairs = jnp.repeat(k * v, q.shape[2] // k.shape[2], 2)
-    with attention.counted(k.shape[1], is_causal=True):
+    with attention.counted(attention.keys_seen(k.shape[1], is_causal=True)):
         return barrier(q * pairs)
 
 
@@ -97,7 +97,7 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
 
 def _backward(saved: Any, cotangent: jax.Array) -> Any:
     (q, k, v, out), cotangent = barrier((saved, cotangent))
-    with attention.counted(k.shape[1], is_causal=True, is_backward=True):
+    with attention.counted(attention.keys_seen(k.shape[1], is_causal=True), is_backward=True):
         product = q * out
     return barrier((product * cotangent, k * k, v * v))
 

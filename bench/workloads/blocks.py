@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fusednorm.kernels.offline.attention import counted
+from fusednorm.kernels.offline.attention import counted, keys_seen
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 barrier = jax.lax.optimization_barrier
@@ -37,7 +37,7 @@ def attention(
 ) -> jax.Array:
     q, k, v = (dense(h.shape[-1], bias)(h).reshape(*h.shape[:2], -1, 128) for _ in range(3))
     q, k, v = barrier((on_heads(q), on_heads(k), v))
-    with counted(h.shape[1], is_causal):
+    with counted(keys_seen(h.shape[1], is_causal)):
         mixed = q * k
     return dense(h.shape[-1], bias)(barrier(mixed + v).reshape(h.shape))
 

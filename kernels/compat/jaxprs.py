@@ -122,14 +122,20 @@ def has_backward(jaxpr: Any) -> bool:
 
 
 def jit_options(jaxpr: Any) -> tuple[dict[int, Any], set[int]]:
-    """The shardings that a `jit` gives the jaxpr's own inputs, by their places, and the places of those it donates."""
+    """The shardings that a `jit` gives the jaxpr's own inputs, by their places, and the places of those it donates.
+
+    If more work follows a `jit`, that is only a helper, and under another `jit` it donates nothing.
+    """
+    equations = opened(jaxpr).eqns
     places: dict[Any, int] = {var: index for index, var in enumerate(opened(jaxpr).invars)}
+    read = {var for equation in equations for var in equation.invars if isinstance(var, Var)}
     shardings, donated = dict[int, Any](), set[int]()
-    for equation in (each for each in opened(jaxpr).eqns if each.primitive.name == "jit"):
+    for equation in (each for each in equations if each.primitive.name == "jit"):
         options = zip(equation.invars, equation.params["in_shardings"], equation.params["donated_invars"], strict=True)
+        is_last = read.isdisjoint(equation.outvars)
         for var, sharding, is_donated in (each for each in options if isinstance(each[0], Var) and each[0] in places):
             shardings |= {places[var]: sharding} if isinstance(sharding, jax.sharding.Sharding) else {}
-            donated |= {places[var]} if is_donated else set()
+            donated |= {places[var]} if is_donated and is_last else set()
     return shardings, donated
 
 

@@ -164,4 +164,4 @@ def _norm_at(graph: Graph, step: Step) -> Norm | None:
 
 
 def norms(graph: Graph) -> list[Norm]:
-    return [norm for step in in_order(graph.steps) if (norm := _norm_at(graph, step))]
+    return [norm for step in in_order(graph.steps) if (norm := _norm_at(graph, step)) and norm.x.aval.size]

@@ -76,7 +76,8 @@ def _alone(computation: Computation, launch: Instruction) -> Computation:
     return Computation(parameters | {launch.name: launch}, names, launch.name)
 
 
-def bytes_moved(module: Module, computation: Computation, launch: Instruction) -> int:
+def bytes_moved(module: Module, computation: Computation, launch: Instruction) -> list[Fraction]:
+    """Of each array."""
     if launch.opcode in ("fusion", "fusion-start"):
         inside, operands = module.computations[launch.callees("calls")[0]], launch.operands
     else:
@@ -85,6 +86,8 @@ def bytes_moved(module: Module, computation: Computation, launch: Instruction) -
     read: dict[str, Windows] = collections.defaultdict(dict)
     for name, windows in zip(operands, _windows_read(module, inside), strict=True):
         read[name] |= windows
-    shares = [(result, _updated_share(inside, result)) for result in _results(inside)]
-    kept = sum(result.bytes * (1 - share) for result, share in shares if share is not None)
-    return int(sum(computation.instructions[name].bytes * _share(read[name]) for name in read) + launch.bytes - kept)
+    parts = [(computation.instructions[name], _share(windows)) for name, windows in read.items()]
+    for result in _results(inside):
+        share = _updated_share(inside, result)
+        parts.append((result, Fraction(1) if share is None else share))
+    return [size * share for each, share in parts for size in each.bytes_of_each]

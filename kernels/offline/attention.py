@@ -21,58 +21,77 @@ _PATCH_LOCK = threading.RLock()
 _is_standing_in = jax.make_user_context(False)
 
 
-def operations(keys: int, is_causal: bool, is_backward: bool = False) -> int:
-    """For each element of the queries. The forward has two matmuls, and the backward four."""
-    return keys * (2 if is_causal else 4) * (1 + is_backward)
+def keys_seen(keys: int, is_causal: bool, window: int | None = None) -> float:
+    """By an average query. cuDNN's window ends at the query, as a causal mask does."""
+    reach = min(window or keys, keys)
+    return reach - reach**2 / (2 * keys) if is_causal or window else keys
 
 
-def counted(keys: int, is_causal: bool, is_backward: bool = False) -> contextlib.AbstractContextManager:
+def operations(keys: float, is_backward: bool = False) -> int:
+    """For each element of the queries, which see that many keys. The forward has two matmuls, and the backward four."""
+    return round(4 * keys * (1 + is_backward))
+
+
+def counted(keys: float, *, is_backward: bool = False) -> contextlib.AbstractContextManager:
     """Has the estimate take a stand-in's one multiplication of the queries for attention's matmuls."""
-    return jax.named_scope(f"{COUNTED}{operations(keys, is_causal, is_backward)}")
+    return jax.named_scope(f"{COUNTED}{operations(keys, is_backward)}")
 
 
-def _mix(query: jax.Array, key: jax.Array, value: jax.Array, extras: list[jax.Array], *how: bool) -> jax.Array:
+def _as_wide_as(other: jax.Array, array: jax.Array) -> jax.Array:
+    """In latent attention the values are narrower than the queries and keys."""
+    shape = (*array.shape[:-1], other.shape[-1])
+    return array if array.shape == shape else jnp.broadcast_to(array.sum(-1, keepdims=True), shape)
+
+
+def _mix(
+    query: jax.Array, key: jax.Array, value: jax.Array, extras: list[jax.Array], keys: float, is_backward: bool = False
+) -> jax.Array:
     """Reads each element once, in plain operations, which every transform and sharding handles."""
     *batch, length, heads, width = query.shape
-    pairs = key * value
+    pairs = key * _as_wide_as(key, value)
     if key.shape[-3] != length:
         pairs = pairs.sum(-3, keepdims=True)
-    with counted(key.shape[-3], *how):
+    with counted(keys, is_backward=is_backward):
         grouped = query.reshape(*batch, length, key.shape[-2], heads // key.shape[-2], width) * pairs[..., None, :]
     return grouped.reshape(query.shape) + sum(extra.sum(dtype=query.dtype) for extra in extras)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _opaque(is_causal: bool, *operands: Any) -> jax.Array:
-    return lax.optimization_barrier(_mix(*lax.optimization_barrier(operands), is_causal))
+def _opaque(keys: float, *operands: Any) -> jax.Array:
+    query, key, value, extras = lax.optimization_barrier(operands)
+    return lax.optimization_barrier(_as_wide_as(value, _mix(query, key, value, extras, keys)))
 
 
-def _forward(is_causal: bool, *operands: Any) -> tuple[jax.Array, Any]:
-    result = _opaque(is_causal, *operands)
+def _forward(keys: float, *operands: Any) -> tuple[jax.Array, Any]:
+    result = _opaque(keys, *operands)
     return result, (operands, result)
 
 
-def _backward(is_causal: bool, saved: Any, cotangent: jax.Array) -> Any:
+def _backward(keys: float, saved: Any, cotangent: jax.Array) -> Any:
     """It writes a gradient for each operand. With grouped heads it reads the keys and values twice."""
     ((query, key, value, extras), result), cotangent = lax.optimization_barrier((saved, cotangent))
-    gradients = _mix(query * result * cotangent, key, value, extras, is_causal, True), key * key, value * value
-    return *lax.optimization_barrier(gradients), [extra * extra for extra in extras]
+    mixed = _mix(query * _as_wide_as(query, result) * _as_wide_as(query, cotangent), key, value, extras, keys, True)
+    return *lax.optimization_barrier((mixed, key * key, value * value)), [extra * extra for extra in extras]
 
 
 _opaque.defvjp(_forward, _backward)
 
 
-def _attend(given: dict[str, Any], is_causal: bool) -> jax.Array:
+def _attend(given: dict[str, Any], is_causal: bool, window: int | None) -> jax.Array:
     query, key, value = (jnp.asarray(given[name]) for name in ("query", "key", "value"))
     extras = [jnp.asarray(given[name], query.dtype) for name in ("bias", "mask") if given.get(name) is not None]
+    # One of the two matmuls is as wide as the values.
+    keys = keys_seen(key.shape[-3], is_causal, window) * (1 + value.shape[-1] / key.shape[-1]) / 2
     with jax.named_scope(SCOPE):
-        return _opaque(is_causal, query, key, value, extras)
+        return _opaque(keys, query, key, value, extras)
 
 
 def _public(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if not _is_standing_in.value or options.get("implementation") != "cudnn":
         return original(*args, **options)
-    result = _attend(dict(zip(_ARGUMENTS, args, strict=False)) | options, bool(options.get("is_causal")))
+    sides = options.get("local_window_size")
+    window = None if sides is None else 1 + (sides if isinstance(sides, int) else sides[0])
+    result = _attend(dict(zip(_ARGUMENTS, args, strict=False)) | options, bool(options.get("is_causal")), window)
     return (result, lax.stop_gradient(result[..., 0])) if options.get("return_residual") else result
 
 
@@ -83,7 +102,7 @@ def _inner(original: Callable[..., Any], *args: Any, **options: Any) -> Any:
     given = dict(zip(_ARGUMENTS, args, strict=False)) | options
     axes = (0, 2, 1, 3) if options.get("qkv_layout", "BTNH").upper() in ("BNTH", "BNSH") else (0, 1, 2, 3)
     given |= {name: given[name].transpose(axes) for name in _ARGUMENTS[:3]}
-    result = _attend(given, "CAUSAL" in str(options.get("mask_type")))
+    result = _attend(given, "CAUSAL" in str(options.get("mask_type")), options.get("sliding_window_length"))
     statistics = lax.stop_gradient(result[..., 0]).swapaxes(1, 2)
     return (result.transpose(axes), statistics) if options.get("return_residual") else result.transpose(axes)
 

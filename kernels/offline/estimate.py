@@ -14,7 +14,7 @@ from fusednorm.kernels.ops.device import A100, B200, H100, L40S, Gpu
 class Datasheet(NamedTuple):
     gpu: Gpu
     bandwidth: float  # Bytes a second.
-    cache_bytes: float  # Of L2.
+    cache_bytes: int  # Of L2.
     tera_operations: dict[str, float]  # A second, for dense matmuls, by `Product.unit`.
 
 
@@ -24,12 +24,12 @@ def _rates(*rates: float) -> dict[str, float]:
 
 _AMPERE, _HOPPER = _rates(624, 312, 312, 156, 19.5, 19.5), _rates(1979, 1979, 989, 495, 67, 67)
 DATASHEETS = (
-    Datasheet(A100, 2.039e12, 40e6, _AMPERE),
-    Datasheet(Gpu("NVIDIA A100-SXM4-40GB", 80, 108), 1.555e12, 40e6, _AMPERE),
-    Datasheet(H100, 3.35e12, 50e6, _HOPPER),
-    Datasheet(Gpu("NVIDIA H200", 90, 132), 4.8e12, 50e6, _HOPPER),
-    Datasheet(B200, 8e12, 126e6, _rates(4500, 4500, 2250, 1125, 75, 37)),
-    Datasheet(L40S, 0.864e12, 96e6, _rates(733, 733, 362, 183, 91.6, 1.4)),
+    Datasheet(A100, 2.039e12, 40 << 20, _AMPERE),
+    Datasheet(Gpu("NVIDIA A100-SXM4-40GB", 80, 108), 1.555e12, 40 << 20, _AMPERE),
+    Datasheet(H100, 3.35e12, 50 << 20, _HOPPER),
+    Datasheet(Gpu("NVIDIA H200", 90, 132), 4.8e12, 50 << 20, _HOPPER),
+    Datasheet(B200, 8e12, 126 << 20, _rates(4500, 4500, 2250, 1125, 75, 37)),
+    Datasheet(L40S, 0.864e12, 96 << 20, _rates(733, 733, 362, 183, 91.6, 1.4)),
 )
 
 

@@ -30,8 +30,12 @@ class Instruction(NamedTuple):
         return sum(elements for elements, _ in self.arrays)
 
     @property
+    def bytes_of_each(self) -> list[int]:
+        return [elements * bits // 8 for elements, bits in self.arrays]
+
+    @property
     def bytes(self) -> int:
-        return sum(elements * bits // 8 for elements, bits in self.arrays)
+        return sum(self.bytes_of_each)
 
     def callees(self, *roles: str) -> list[str]:
         """The computations that it names under those attributes."""

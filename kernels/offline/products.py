@@ -41,9 +41,11 @@ def _of_convolution(each: Instruction, operands: list[Instruction]) -> float:
 
 def _operations(each: Instruction, operands: list[Instruction]) -> float:
     if each.target.startswith("__cudnn$fmha"):
-        scores = math.prod(_numbers(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]', each.attributes))
-        is_causal = "CAUSAL" in each.attributes
-        return attention.operations(scores, is_causal, "Backward" in each.target) * operands[0].shape[-1]
+        *queries, keys = _numbers(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]', each.attributes)
+        window = _numbers(r'"sliding_window_length": ?"?(\d+)', each.attributes)
+        seen = attention.keys_seen(keys, "CAUSAL" in each.attributes, *window)
+        width = (operands[0].shape[-1] + operands[2].shape[-1]) / 2
+        return attention.operations(seen, "Backward" in each.target) * math.prod(queries) * width
     if each.opcode == "convolution" or each.target.startswith("__cudnn$conv"):
         return _of_convolution(each, operands)
     if each.opcode.endswith("dot") or each.target.startswith("__cublas"):

@@ -16,31 +16,33 @@ from fusednorm.kernels.ops.device import Gpu
 _CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 
 
-def _without_devices(value: Any, meshes: list[AbstractMesh]) -> Any:
-    """A jaxpr or an equation's parameter, with its meshes abstract. It adds them to `meshes`."""
+def _without_devices(value: Any, meshes: list[AbstractMesh], single: Sharding) -> Any:
+    """A jaxpr or an equation's parameter, with its meshes abstract and `single` for one device. It adds to `meshes`."""
     if isinstance(value, Mesh | AbstractMesh):
         meshes.append(value.abstract_mesh)
         return value.abstract_mesh
     if isinstance(value, NamedSharding):
-        return value.update(mesh=_without_devices(value.mesh, meshes))
+        return value.update(mesh=_without_devices(value.mesh, meshes, single))
+    if isinstance(value, Sharding) and value.num_devices == 1:
+        return single
     if type(value) is tuple:
-        items = tuple(_without_devices(item, meshes) for item in value)
+        items = tuple(_without_devices(item, meshes, single) for item in value)
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items
     if not jaxprs.is_jaxpr(value):
         return value
     old = jaxprs.opened(value)
-    new = [_equation_without_devices(equation, meshes) for equation in old.eqns]
+    new = [_equation_without_devices(equation, meshes, single) for equation in old.eqns]
     is_same = all(a is b for a, b in zip(new, old.eqns, strict=True))
     return value if is_same else jaxprs.with_body(value, new, old.outvars)
 
 
-def _equation_without_devices(equation: Any, meshes: list[AbstractMesh]) -> Any:
+def _equation_without_devices(equation: Any, meshes: list[AbstractMesh], single: Sharding) -> Any:
     if equation.primitive.name in _CALLBACKS:
         raise ValueError(
             f"Only a program that never calls back to Python compiles without a GPU, but this has {equation.primitive} "
             f"at {source_info_util.summarize(equation.source_info)}. Take that out, or use a GPU and real arrays."
         )
-    params = {name: _without_devices(value, meshes) for name, value in equation.params.items()}
+    params = {name: _without_devices(value, meshes, single) for name, value in equation.params.items()}
     if equation.primitive.name == "device_put":
         params["devices"] = tuple(to if isinstance(to, NamedSharding) else None for to in params["devices"])
     is_same = all(params[name] is value for name, value in equation.params.items())
@@ -58,10 +60,10 @@ def compile_jaxpr(
     """An input with no sharding over several devices is on each of them whole."""
     context = jax.sharding.get_abstract_mesh()
     meshes = [sharding.mesh.abstract_mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
-    jaxpr = _without_devices(jaxpr, meshes)
     first = devices(gpu)[0]
-    largest = max([*meshes, context], key=lambda mesh: mesh.size)
     whole: Sharding = jax.sharding.make_single_device_sharding(first)
+    jaxpr = _without_devices(jaxpr, meshes, whole)
+    largest = max([*meshes, context], key=lambda mesh: mesh.size)
     if largest.size > 1:
         whole = NamedSharding(_twin(largest.update(axis_types=None), gpu), PartitionSpec())
     spread = (s if s is not None and s.num_devices > 1 else whole for s in shardings)

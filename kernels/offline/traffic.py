@@ -28,7 +28,7 @@ class Launch:
     backend: str | None  # "triton" or "pallas" for a kernel of that kind, and None for XLA's own.
     times: int = 1  # That it runs in one call.
     workspace_bytes: int = 0  # Among its bytes: a result that cuBLAS or cuDNN is offered, and may never touch.
-    largest_bytes: int = 0  # Of any one array, or of the part of it that the launch can have touched.
+    largest_bytes: int = 0  # Of any one array, or of the slice of it that XLA's kernel touches.
     products: tuple[Product, ...] = ()
     collective_bytes: int | None = None  # None unless it is a collective.
     arithmetic_share: float = 0
@@ -61,10 +61,6 @@ def _total(launches: Iterable[Launch]) -> int:
 
 def _noted(key: str, call: Instruction) -> str:
     return next(iter(re.findall(rf'{key}="([\w.]+)', call.attributes)), "")
-
-
-def _array_bytes(instruction: Instruction) -> list[int]:
-    return [elements * bits // 8 for elements, bits in instruction.arrays]
 
 
 class _Counter:
@@ -115,19 +111,19 @@ class _Counter:
         # XLA wraps a kernel in a fusion to let it read a slice in place.
         call = next((each for _, each in within if each.opcode == "custom-call"), launch)
         has_workspace = call.target.startswith(("__cublas", "__cudnn")) and call.arrays[1:] and call.arrays[-1][1] == 8
-        moved = int(_noted(BYTES_NOTE, call) or accesses.bytes_moved(self._module, computation, launch))
-        operands = [size for name in launch.operands for size in _array_bytes(computation.instructions[name])]
+        parts = accesses.bytes_moved(self._module, computation, launch)
+        operand_bytes = sum(computation.instructions[name].bytes for name in launch.operands)
         is_collective = any(each.opcode.removesuffix("-start") in _COLLECTIVES for _, each in within)
         return Launch(
             launch.name[1:],
             launch.opcode,
-            moved,
+            int(_noted(BYTES_NOTE, call) or sum(parts)),
             "triton" if "triton" in call.target else "pallas" if "mosaic_gpu" in call.target else None,
             times,
             workspace_bytes=call.arrays[-1][0] if has_workspace else 0,
-            largest_bytes=min(max([0, *operands, *_array_bytes(launch)]), moved),
+            largest_bytes=int(max(parts, default=0)),
             products=tuple(product for pair in within for product in products.of(*pair)),
-            collective_bytes=max(sum(operands), launch.bytes) if is_collective else None,
+            collective_bytes=max(operand_bytes, launch.bytes) if is_collective else None,
             arithmetic_share=float(_noted(SHARE_NOTE, call) or 0),
             note=_noted(KERNEL_NOTE, call),
             scopes=frozenset(re.findall(r"fusednorm_[a-z]+", " ".join(each.attributes for _, each in within))),

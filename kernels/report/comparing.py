@@ -40,7 +40,6 @@ class _Comparer:
         given, donated = jaxprs.jit_options(traced.jaxpr)
         self._shardings = [given.get(index, getattr(each, "sharding", None)) for index, each in enumerate(call.arrays)]
         self._donated = sorted(donated)
-        self.is_step = bool(donated) or jaxprs.has_backward(traced.jaxpr)
         with jax.default_device(target.device), fallbacks.recorded():
             self._listing = listing.Listing(traced.jaxpr)
             tagged = dataclasses.replace(traced, jaxpr=self._listing.jaxpr)
@@ -50,6 +49,7 @@ class _Comparer:
             )
         if self._is_merged and self.norms and (fault := support.fault_on(target.gpu)):  # A cache hit would hide it.
             raise fallbacks.cannot_compile(fault)
+        self.is_step = bool(donated) or self._listing.has_backward
         self.assumptions: list[str] = []
         self.devices = 1
 

@@ -50,7 +50,7 @@ class Listing:
     def __init__(self, jaxpr: Any) -> None:
         self._norms: list[FoundNorm] = []  # With every neighbour that they might get.
         self._places: list[naming.Place] = []
-        self._has_backward = jaxprs.has_backward(jaxpr)
+        self.has_backward = jaxprs.has_backward(jaxpr)
         self._backward_tags: dict[tuple, str] = {}  # By where the forward was traced. Layers in a loop share one.
         self._of_backward: list[str] = []  # For each norm, the tag of its gradient.
         self.is_listed: list[bool] = []  # Of all that are found in turn. One that a backward recomputes is not.
@@ -97,7 +97,7 @@ class Listing:
             (norm.seed, norm.scaling), tag
         )
         own = f"{tag}_{_GRADIENT}"
-        for step in (norm.scaling, *tags) if self._has_backward else ():
+        for step in (norm.scaling, *tags) if self.has_backward else ():
             kept = self._backward_tags.setdefault(
                 self._traced_at(jaxpr, step), own if tags[step] == tag else tags[step]
             )

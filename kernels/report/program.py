@@ -1,6 +1,7 @@
 """The user's call as a pure function of arrays, traced once, and its training step."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,5 +84,13 @@ class Call:
             results, old = Tree(function(*args, **kwargs), is_array).arrays, set(map(id, arrays))
             return results, Tree(call, lambda leaf: is_array(leaf) and id(leaf) not in old).arrays
 
-        jaxpr, (results, _) = jax.make_jaxpr(flat, return_shape=True)(*self.arrays)
+        try:
+            jaxpr, (results, _) = jax.make_jaxpr(flat, return_shape=True)(*self.arrays)
+        except ValueError as error:
+            if given := re.search(r"Got (compiler_options=\{.*?\})", str(error)):
+                raise ValueError(
+                    f"report traces your function, and JAX can't trace a jit that has {given[1]}. "
+                    "Leave them out of that jit for the report, and set them in XLA_FLAGS."
+                ) from error
+            raise
         return Program(jaxpr, len(results))

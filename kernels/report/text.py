@@ -91,6 +91,11 @@ def measured_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
             )
 
 
+def _gains_beyond_its_norms(comparison: Comparison) -> bool:
+    estimates, shares = _estimates(comparison), comparison.shares
+    return bool(estimates and shares and 1 - estimates[1] / estimates[0] > shares.norms + _LEAST_CHANGE)
+
+
 def share_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
     rows = [["Estimated share of the time without fuse", "Matmuls", "Norms and their neighbours", "All else"]]
     for phase, comparison in phases.items():
@@ -99,6 +104,8 @@ def share_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
     if rows[1:]:
         yield from _table(rows)
         yield "No norm kernel can give back more than the norms' share."
+    if any(map(_gains_beyond_its_norms, phases.values())):
+        yield "fuse gives back more, because it also merges other reductions, such as a softmax."
 
 
 def caveats(phases: Mapping[str, Comparison]) -> Iterator[str]:
@@ -131,7 +138,9 @@ def verdict(phase: str, comparison: Comparison) -> str:
         detail = f"it takes {_amount(*pair, 'less', 'as much')} time, by the estimate"
     costs = ["more launches"] * (after.launches > before.launches)
     costs += ["more temporary memory"] * (after.temporary_bytes > 1.01 * before.temporary_bytes)
-    costs += ["more communication"] * (after.collective_bytes > before.collective_bytes)
+    costs += ["more communication"] * (
+        after.collective_bytes > before.collective_bytes or after.collectives > before.collectives
+    )
     detail += f", and needs {' and '.join(costs)}" * bool(costs)
     more = pair[1] / pair[0] - 1 if pair[0] else 0
     return (

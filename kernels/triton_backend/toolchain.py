@@ -134,8 +134,9 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
             _forget_old_kernels(kernel_of(launch.source, launch.name))
         if launch.overwrites:
             lowering_rules.alias(lowered[0].owner, *launch.overwrites)
+        note = noted.note_of(launch)
         for key in (KERNEL_NOTE, noted.KEY) if _can_join_a_group(launch) else (KERNEL_NOTE,):
-            lowering_rules.annotate(lowered[0].owner, key, noted.note_of(launch))
+            lowering_rules.annotate(lowered[0].owner, key, note)
         if any(operand.window for operand in launch.inputs):  # XLA's text shows only the whole array.
             lowering_rules.annotate(
                 lowered[0].owner, BYTES_NOTE, str(sum(t.nbytes for t in launch.inputs + launch.outputs))

@@ -104,6 +104,8 @@ def test_the_manual_gives_the_error_on_the_other_half():
     assert np.median(np.abs(found)) <= 0.15
     row = f"| {len(large)} | {np.median(np.abs(found)):.0%} | {found.min():+.0%} | {found.max():+.0%} |"
     assert row in (ROOT / "docs" / "report.md").read_text()
+    moved = np.array([sum(each.bytes for each in case[0]) for case in large])
+    assert np.abs(found[moved >= 1e9]).max() <= 0.16 and moved[[found.argmin(), found.argmax()]].max() < 150e6
 
 
 def operations(function, *arguments, gpu=H100):
@@ -158,12 +160,27 @@ def test_the_stand_in_for_attention_has_its_matmuls(is_causal):
     assert operations(step, S((batch, 512, 8, 64), BF16), S((batch, 512, 2, 64), BF16)) == {"bf16": 6 * matmul}
 
 
-def test_cudnns_own_attention_has_as_many():
+@pytest.mark.parametrize(("value_width", "window", "keys"), [(128, None, 256), (192, 128, 112)])
+def test_the_stand_in_takes_narrower_values_and_a_window(value_width, window, keys):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    def step(q, v):
+        with attention.standing_in():
+            options = {"mask_type": cudnn.MaskType.CAUSAL, "sliding_window_length": window}
+            y, pull = jax.vjp(functools.partial(cudnn.dot_product_attention, **options), q, q, v)
+        return y, pull(v)
+
+    found = operations(step, S((2, 512, 8, 192), BF16), S((2, 512, 8, value_width), BF16))
+    assert found == {"bf16": pytest.approx(3 * 2 * (2 * 8 * 512) * keys * (192 + value_width), rel=1e-3)}
+
+
+@pytest.mark.parametrize(("window", "keys"), [(None, 256), (128, 112)])
+def test_cudnns_own_attention_has_as_many(window, keys):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
     from jax._src.interpreters import mlir
 
     with mlir.make_ir_context():
-        sizes, options = (4, 8, 512, 512, mlir.ir.BF16Type.get()), (1.0, 0, 0.0, cudnn.MaskType.CAUSAL, 0, None, 1)
+        sizes, options = (4, 8, 512, 512, mlir.ir.BF16Type.get()), (1.0, 0, 0.0, cudnn.MaskType.CAUSAL, 0, window, 1)
         config = cudnn.create_dot_product_attention_backend_config(*sizes, *options, False, is_bwd=False)
     module = hlo.parse(
         "ENTRY %main (q: bf16[4,512,8,64]) -> bf16[4,8,512,64] {\n  %q = bf16[4,512,8,64]{3,2,1,0} parameter(0)\n"
@@ -171,7 +188,7 @@ def test_cudnns_own_attention_has_as_many():
         f'custom_call_target="__cudnn$fmhaSoftmax", backend_config={config}\n}}'
     )
     main = module.computations[module.entry]
-    assert list(products.of(main, main.instructions["%y"])) == [Product(2 * 4 * 8 * 512 * 512 * 64, "bf16")]
+    assert list(products.of(main, main.instructions["%y"])) == [Product(2 * 2 * 4 * 8 * 512 * keys * 64, "bf16")]
 
 
 def test_a_launch_takes_the_longest_of_its_times():

@@ -41,7 +41,7 @@ def test_the_readmes_figures_are_current(name):
     """If this fails, run examples/model_table.py."""
     found = model_table.report(name)
     assert model_table.row(name, found) in README
-    assert ("L2 cache" in str(found)) == (name in ("smollm2", "llama"))
+    assert ("L2 cache" in str(found)) == (name in ("smollm2", "bert", "llama"))
     if name.endswith(" block"):
         assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= TARGETS[name.split()[0]]
         assert all(

@@ -63,6 +63,32 @@ def test_donation_alone_makes_a_step_and_shardings_alone_do_not():
     assert not sharded.is_step and sharded.training and sharded.inference.before.bytes == 2 * 4 * X.size / 8
 
 
+def test_a_helper_that_donates_makes_no_step():
+    helper = jax.jit(jnp.sin, donate_argnums=0)
+    found = report(lambda x: helper(x).sum(), W)
+    assert not found.is_step and found.training
+
+
+@VERSIONS
+def test_a_step_that_is_jitted_for_one_device():
+    one = jax.sharding.make_single_device_sharding(jax.devices("cpu")[1])
+    found = report(jax.jit(jnp.sin, in_shardings=one, out_shardings=one, donate_argnums=0), W)
+    assert found.is_step and found.devices == 1 and found.inference.before.bytes == 2 * 4 * W.size
+
+
+@VERSIONS
+def test_compiler_options_are_refused_with_the_fix():
+    with pytest.raises(ValueError, match=r"has compiler_options=\{'xla_gpu_autotune_level': 0\}.*XLA_FLAGS"):
+        report(jax.jit(jnp.sin, compiler_options={"xla_gpu_autotune_level": 0}), W)
+
+
+def test_an_empty_batch_has_no_norm():
+    empty = X.update(shape=(0, 1024))
+    assert report(step_of(loss), W, empty).norms == []
+    with pytest.warns(UserWarning, match="found no norm"):
+        assert jax.eval_shape(fuse(jax.nn.standardize, interpret=True), empty).shape == empty.shape
+
+
 @pytest.mark.skipif(not compat.HAS_HOOK, reason="the rewriter has done its work by the time that the step is traced")
 def test_a_step_with_fuse_in_it_is_compared_with_itself_unfused():
     plain, fused = (report(step_of(each), W, X).inference for each in (loss, fuse(loss)))
@@ -131,6 +157,15 @@ def test_the_shares_say_where_the_time_goes(as_step):
 
 def test_it_says_when_the_cache_may_hide_the_gain():
     assert "fit in the GPU's L2 cache" in str(report(loss, W, X.update(shape=(4608, 1024))))
+
+
+@SLOW
+def test_under_scan_the_cache_need_only_hold_one_layers_arrays():
+    def layers(ws, x):
+        return lax.scan(lambda h, w: (jax.nn.standardize(h @ w), None), x, ws)[0].sum()
+
+    shares = report(jax.grad(layers), W.update(shape=(8, *W.shape)), X.update(shape=(4608, 1024))).inference.shares
+    assert shares.norms_in_cache == pytest.approx(shares.norms) and shares.norms > 0
 
 
 Q = jax.ShapeDtypeStruct((2, 128, 4, 64), "bfloat16")

@@ -5,7 +5,7 @@ import pytest
 
 from fusednorm.kernels.fusion.rewriting import FoundNorm
 from fusednorm.kernels.report import text
-from fusednorm.kernels.report.figures import Comparison, Counts, Measurement
+from fusednorm.kernels.report.figures import Comparison, Counts, Measurement, Shares
 
 
 def test_repeated_layers_fold_into_one_line():
@@ -38,6 +38,11 @@ BEFORE = Counts(9, 1000, 50, 0, estimated_seconds=1.0)
             "gains nothing: it takes as much time, by the estimate, "
             "and needs more launches and more temporary memory and more communication.",
         ),
+        (
+            {"collectives": 1},
+            None,
+            "gains nothing: it takes as much time, by the estimate, and needs more communication.",
+        ),
         ({"bytes": 900, "estimated_seconds": None}, None, "gains: it moves 10.0% fewer bytes."),
         ({"estimated_seconds": 0.5}, Measurement(1.0, 1.2, 0, 1), "loses: it takes 20.0% more time."),
     ],
@@ -45,3 +50,10 @@ BEFORE = Counts(9, 1000, 50, 0, estimated_seconds=1.0)
 def test_the_verdict_is_plain(changes, measured, words):
     comparison = Comparison(BEFORE, dataclasses.replace(BEFORE, **changes), measured)
     assert text.verdict("training", comparison) == f"In training fuse {words}"
+
+
+@pytest.mark.parametrize(("seconds", "is_explained"), [(0.95, False), (0.5, True)])
+def test_a_gain_beyond_the_norms_share_is_explained(seconds, is_explained):
+    after = dataclasses.replace(BEFORE, estimated_seconds=seconds)
+    lines = text.share_lines({"step": Comparison(BEFORE, after, shares=Shares(0.2, 0.1, 0.7, 0))})
+    assert ("such as a softmax" in " ".join(lines)) == is_explained
