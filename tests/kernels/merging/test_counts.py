@@ -142,8 +142,8 @@ def test_a_row_that_is_split_over_devices_gains_on_each_side_of_its_sum():
 
 @pytest.mark.others
 @pytest.mark.timeout(1500)  # Four compilations of a large model, with some forty kernels.
+@pytest.mark.long
 @pytest.mark.parametrize(("build", "most"), [(others.unet, 0.93), (others.vae_decoder, 0.82)], ids=["unet", "vae"])
-@pytest.mark.sweep
 def test_diffusers(build, most):
     model = build()
     inference, step = ratios(model.apply, *jax.eval_shape(model.init))
@@ -154,9 +154,7 @@ MAXTEXT = {"qwen3": 0.98, "llama": 0.985, "llama-explicit": 0.985, "llama-sequen
 
 
 @pytest.mark.others
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in ("qwen3", "llama"))) for name in MAXTEXT]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name != "qwen3")) for name in MAXTEXT])
 def test_maxtext(name):
     before, after = model_table.maxtext_counts(name)
     assert after["bytes"] <= MAXTEXT[name] * before["bytes"]
