@@ -1,4 +1,6 @@
-"""Rewrites the README's table of whole models with the figures of `fusednorm.report`. It needs no GPU and no weights.
+"""Rewrites the README's table of whole models. It needs no GPU and no weights.
+
+The figures are `fusednorm.report`'s. MaxText's come from maxtext_step.py, which counts and estimates in the same way.
 
 make test-slow   # once, for Hugging Face's Flax models
 PYTHONPATH=.venv/others .venv/bin/python -m examples.model_table
@@ -24,7 +26,10 @@ from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.report.text import change
 
 README = Path(__file__).parents[1] / "README.md"
-HEADER = "| Model | Training: estimated time | Bytes | Inference: estimated time | Bytes |\n|---|---|---|---|---|\n"
+HEADER = (
+    "| Model | Training: estimated time | Training: bytes | Inference: estimated time | Inference: bytes |\n"
+    "|---|---|---|---|---|\n"
+)
 BLOCKS = {
     "ln_mlp": "Dense, LayerNorm, GELU",
     "dreamer": "DreamerV3",
@@ -37,8 +42,8 @@ BLOCKS = {
 }
 MAXTEXT = {
     "qwen3": "[MaxText](examples/maxtext_step.py)'s Qwen3 8B: 2 layers on 8 GPUs, with AdamW",
-    "llama": "MaxText's Llama 3 8B, the same",
-    "llama-sequence": "That with sequence parallelism",
+    "llama": "MaxText's Llama 3 8B, set up likewise",
+    "llama-sequence": "MaxText's Llama 3 8B, with sequence parallelism",
 }
 Call = tuple[Any, ...]  # A function and its arguments.
 

@@ -154,7 +154,7 @@ def _stack(cost: dict[str, Any]) -> str:
         f"{ours['seconds']:.1f} s, {ours['seconds_over_flax']:.2f} times Flax's {flax['seconds']:.1f} s "
         f"(measured on {cost['machine']['device']})."
     ) + "".join(
-        f" Under `fuse` it has {row['fused_launches']} from {row['kernels_built']} kernels, and takes "
+        f" Under `fuse` it has {row['fused_launches']} launches, built from {row['kernels_built']} kernels, and takes "
         f"{row['seconds']:.1f} s, {row['seconds_over_flax']:.2f} times Flax's."
         for row in _rows(cost, "fuse_compile")
     )
