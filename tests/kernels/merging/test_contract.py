@@ -242,6 +242,7 @@ def test_the_log_names_each_reduction_and_says_why_not(caplog):
     assert re.search(r"in \S*test_contract.py:\d+ is left as it was, because it has a sine", left)
 
 
+@SLOW
 def test_report_reads_each_norms_fate_from_the_compiled_program():
     def function(x, z, w):
         h = nn.silu(jax.nn.standardize(x)) * z

@@ -161,6 +161,7 @@ def test_the_stand_in_for_attention_has_its_matmuls(is_causal):
 
 
 @pytest.mark.parametrize(("value_width", "window", "keys"), [(128, None, 256), (192, 128, 112)])
+@pytest.mark.slow
 def test_the_stand_in_takes_narrower_values_and_a_window(value_width, window, keys):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 

@@ -63,6 +63,7 @@ def test_a_remat_runs_its_forward_again():
     assert (again.bytes, again.launches) == (tensors(2 * 2 + 2 + 2 * 3), 5)
 
 
+@SLOW
 def test_a_slice_of_a_larger_array(rewriter):
     found = report(lambda x: norm(x[:2048]), X)
     assert (found.inference.after.bytes, found.inference.after.kernels) == (tensors(2 / 4), 1)

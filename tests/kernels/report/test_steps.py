@@ -63,6 +63,7 @@ def test_donation_alone_makes_a_step_and_shardings_alone_do_not():
     assert not sharded.is_step and sharded.training and sharded.inference.before.bytes == 2 * 4 * X.size / 8
 
 
+@SLOW
 def test_a_helper_that_donates_makes_no_step():
     helper = jax.jit(jnp.sin, donate_argnums=0)
     found = report(lambda x: helper(x).sum(), W)
@@ -82,6 +83,7 @@ def test_compiler_options_are_refused_with_the_fix():
         report(jax.jit(jnp.sin, compiler_options={"xla_gpu_autotune_level": 0}), W)
 
 
+@SLOW
 def test_an_empty_batch_has_no_norm():
     empty = X.update(shape=(0, 1024))
     assert report(step_of(loss), W, empty).norms == []
@@ -90,6 +92,7 @@ def test_an_empty_batch_has_no_norm():
 
 
 @pytest.mark.skipif(not compat.HAS_HOOK, reason="the rewriter has done its work by the time that the step is traced")
+@SLOW
 def test_a_step_with_fuse_in_it_is_compared_with_itself_unfused():
     plain, fused = (report(step_of(each), W, X).inference for each in (loss, fuse(loss)))
     assert (plain.before, plain.after) == (fused.before, fused.after) and plain.after.bytes < plain.before.bytes
@@ -142,6 +145,7 @@ def test_names():
 
 
 @pytest.mark.parametrize("as_step", [False, True])
+@SLOW
 def test_the_shares_say_where_the_time_goes(as_step):
     def function(w, x):
         return lax.optimization_barrier(jnp.sin(lax.optimization_barrier(rms(lax.optimization_barrier(x @ w)))))
@@ -155,6 +159,7 @@ def test_the_shares_say_where_the_time_goes(as_step):
     assert found_seconds == pytest.approx(wanted, rel=0.06) and "L2" not in str(found)
 
 
+@SLOW
 def test_it_says_when_the_cache_may_hide_the_gain():
     assert "fit in the GPU's L2 cache" in str(report(loss, W, X.update(shape=(4608, 1024))))
 
