@@ -141,6 +141,10 @@ class Merged:
     def holds_its_rows(self) -> bool:
         return self.build.plan.segment >= self.build.call.width or not exchanges.of_call(self.build.call).exchanges
 
+    @property
+    def partial_sums(self) -> list[Array]:
+        return [result.array for result in self.translation.outputs.values() if result.finish]
+
     @functools.cached_property
     def overwritable(self) -> list[tuple[Array, Array]]:
         return list(self._overwritable())

@@ -110,14 +110,16 @@ class Lives:
         """For each result, the spans in which its memory is in use. And the spans of all other arrays.
 
         XLA's own kernel is free to work in place or not, so an operand that it may overwrite ends a step early.
+        Our partial sums are left out: they are small, and may come on top.
         """
         ours = {result: operand for result, operand in self.taken.items() if self.is_ours(result)}
         freed = {each for result, operand in self.taken.items() if result not in ours for each in self.memory(operand)}
+        partial = {each for step in self._steps if step.replacement for each in step.replacement.partial_sums}
         results, others = [], []
         for home, span in self._spans(ours).items():
             if self._is_result(span):
                 results.append([span, *map(self._until_read, _parameters(self.memory(home)))])
-            else:
+            elif home not in partial:
                 others.append(span._replace(end=span.end - (home in freed)))
         return results, others
 

@@ -26,6 +26,7 @@ from fusednorm.kernels.scheduled import packing
 from tests import processes
 from tests.kernels.fusion.support import count, training
 from tests.kernels.merging import support
+from tests.kernels.merging.test_counts import check_against_the_least
 
 pytestmark = support.MARKS
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -224,6 +225,11 @@ def test_a_merge_that_would_still_take_more_temporary_memory_is_declined(monkeyp
     monkeypatch.setattr(packing, "_MOST_TRIED", 0)
     before, after = support.counts(lambda wrap: wrap(function), rows(8224), SCALE, W)
     assert after.kernels == 2 and after.temporary_bytes <= before.temporary_bytes
+
+
+@SLOW
+def test_partial_sums_may_come_on_top_of_the_temporary_memory():
+    check_against_the_least("two_norms", (16384, 4096))
 
 
 def test_the_log_names_each_reduction_and_says_why_not(caplog):
