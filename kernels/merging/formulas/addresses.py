@@ -127,13 +127,13 @@ class Frame:
         if left:
             raise NeedsPiecesError(f"it has rows of {length} beside rows of {self.width}")
         turns = 1 if pieces % self.turns else self.turns
-        strides = (0,) * len(self.outer) + _dense(self.columns, turns) + (0,) * len(self.inner)
+        strides = (0,) * len(self.outer) + dense_strides(self.columns, turns) + (0,) * len(self.inner)
         return [Address(strides, piece // turns * turns * self.width + piece % turns) for piece in range(pieces)]
 
     def of_each_row(self, length: int = 1) -> Address:
         """The first column, in an array that holds all of the rows."""
-        outer = _dense(self.outer, length * math.prod(self.inner))
-        return Address(outer + (0,) * len(self.columns) + _dense(self.inner, 1))
+        outer = dense_strides(self.outer, length * math.prod(self.inner))
+        return Address(outer + (0,) * len(self.columns) + dense_strides(self.inner))
 
     def throughout(self, size: int) -> list[Address]:
         """The pieces of an array that holds all of the rows."""
@@ -144,5 +144,5 @@ class Frame:
         return [piece.plus(self.of_each_row(length)) for piece in pieces]
 
 
-def _dense(sizes: tuple[int, ...], unit: int) -> tuple[int, ...]:
+def dense_strides(sizes: tuple[int, ...], unit: int = 1) -> tuple[int, ...]:
     return tuple(unit * math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))

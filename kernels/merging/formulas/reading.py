@@ -19,6 +19,7 @@ from fusednorm.kernels.merging.formulas.addresses import (
     Map,
     NeedsPiecesError,
     UnreadableError,
+    dense_strides,
     remapped,
 )
 from fusednorm.kernels.ops.operands import Move, Operand
@@ -57,10 +58,6 @@ def map_of(operand: Operand, shape: tuple[int, ...]) -> Map:
     """From the addresses of one of our own calls, which has that shape, to an operand's."""
     *rows, (width, stride) = zip(shape, strides_of(operand), strict=True)
     return [*rows, (width // operand.repeated, stride), (operand.repeated, 0)]
-
-
-def _dense_strides(shape: tuple[int, ...]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 class Reader:
@@ -105,7 +102,7 @@ class Reader:
             size if wanted.is_wide or axis not in call.spec.axes else 1 for axis, size in enumerate(call.shape)
         ):
             raise UnreadableError("it reads a sum over rows")
-        return self.remapped(address, list(zip(wanted.shape, _dense_strides(call.shape), strict=True)))
+        return self.remapped(address, list(zip(wanted.shape, dense_strides(call.shape), strict=True)))
 
     def _of_operand(self, step: Step, number: int, address: Address) -> Reading:
         assert step.node is not None
@@ -282,7 +279,7 @@ class Reader:
             return arithmetic.as_stored(loaded, value.attribute.dtype)
         places = [address]
         if value.op in OF_A_ROW:
-            dense = list(zip(call.shape, _dense_strides(call.shape), strict=True))
+            dense = list(zip(call.shape, dense_strides(call.shape), strict=True))
             kept = [(size, stride * (axis not in call.spec.axes)) for axis, (size, stride) in enumerate(dense)]
             address = self.remapped(address, kept)
             places = self._across(address, dense, [dense[axis] for axis in call.spec.axes])
