@@ -14,8 +14,8 @@ from fusednorm.bench.timing import machine
 from fusednorm.bench.timing.budget import Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads.selection import Selection
-from fusednorm.kernels.ops.device import GPUS
-from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.ir.device import GPUS
 
 _GPU_CHECK_SHARE, _CPU_CHECK_SHARE = 1 / 4, 1 / 2
 _FAILED, _BAD_USAGE, _INTERRUPTED = 1, 2, 130

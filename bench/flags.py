@@ -14,8 +14,8 @@ from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
-from fusednorm.kernels.ops.device import GPUS
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir.device import GPUS
 
 PROGRAM = "fusednorm-bench"
 # With room for the overrun of the last job, a run takes under 5 minutes on a GPU and 2 without.

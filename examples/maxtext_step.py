@@ -27,7 +27,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from fusednorm import fuse
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import attention, traffic
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.offline import attention
 from fusednorm.kernels.report.figures import Counts
 
 barrier = jax.lax.optimization_barrier

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.grouping import check_activation, normalize_groups
 from fusednorm.kernels.api.normalize import normalize
-from fusednorm.kernels.ops.operands import Shape
+from fusednorm.kernels.ir.operands import Shape
 
 
 class Unset(enum.Enum):

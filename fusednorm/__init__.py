@@ -29,7 +29,6 @@ for _released, _now in {
     "flax_layers.fusing_linen": "flax_layers.fusing.linen",
     "flax_layers.swapping": "flax_layers.fusing.swapping",
     "kernels.functions": "kernels.api.functions",
-    "kernels.backends": "kernels.rules.backends",
 }.items():
     _package, _name = f"{__name__}.{_released}".rsplit(".", 1)
     sys.modules[f"{_package}.{_name}"] = vars(sys.modules[_package])[_name] = sys.modules[f"{__name__}.{_now}"]

@@ -4,8 +4,8 @@ import jax
 import pytest
 
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir import device
 
 HAS_GPU = jax.default_backend() == "gpu"
 HAS_PALLAS = jax.__version_info__ >= (0, 11)

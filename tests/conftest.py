@@ -16,8 +16,8 @@ import jax
 import pytest
 
 from fusednorm.kernels import compat
-from fusednorm.kernels.merging import hook
-from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.fuse import hook
 from tests import compiling, covers, pass_faults
 
 jax.config.update("jax_num_cpu_devices", 8)

@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 
-from fusednorm.kernels.merging import hook
+from fusednorm.kernels.fuse import hook
 
 WARNING = "fuse left this program as it was"
 _report, _faults = hook.report_fault, []

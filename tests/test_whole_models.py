@@ -10,7 +10,7 @@ import pytest
 from examples import smollm2
 from fusednorm import fuse, fuse_norms
 from fusednorm.kernels import compat
-from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.ir.device import H100
 from tests import machine_code
 from tests.machine_code.support import with_sms
 

@@ -14,7 +14,7 @@ import numpy as np
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, Error
 from fusednorm.bench.accuracy.case import COTANGENTS
-from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ir.operands import Arrays
 
 PERIOD = 17
 

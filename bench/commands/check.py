@@ -25,9 +25,8 @@ from fusednorm.bench.workloads import cases, selection, shapes, sites
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels import compat
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, compat
+from fusednorm.kernels.ir import device
 
 PAST_INT32 = (
     Case((524289, 4096), "bfloat16"),

@@ -15,7 +15,7 @@ from fusednorm.bench.workloads import block_models, models, selection, shapes, s
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels.ops import device
+from fusednorm.kernels.ir import device
 
 Started = tuple[Row, Callable[[], dict[str, Error]] | None]  # Its row, and what completes that by running it.
 UNFUSED = "fuse left it to XLA, so there is nothing to check; the fusednorm logger says why"

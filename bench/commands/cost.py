@@ -18,11 +18,11 @@ from fusednorm.bench.workloads.models import Config
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.shapes import Forward
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels import offline
-from fusednorm.kernels.offline import kernel_stats, traffic
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.planning import noted
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.backends.machine_code import kernel_stats
+from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.device import Gpu
 
 IMPLEMENTATIONS = (*OURS, "flax")
 _PHASES = ("forward", "training")

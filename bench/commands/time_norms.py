@@ -20,9 +20,9 @@ from fusednorm.bench.workloads import contestants, selection, shapes, sites, tor
 from fusednorm.bench.workloads.contestants import Entry, UnavailableError
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.operands import Arrays
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.operands import Arrays
 
 BASELINES = ("copy", "flax")
 PEERS = ("tokamax", "liger", "torch")

@@ -18,11 +18,11 @@ from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads import contestants, selection, shapes
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.planning import tuning
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.spec import Call
 
 _WORTHWHILE = 0.98  # A smaller gain may be noise, and the built-in plans are the better tested.
 _ENTERING_SHARE = 0.5  # Of a search's time. The rest is for XLA's compiler, checking and timing.

@@ -8,8 +8,8 @@ import reprlib
 from collections.abc import Iterable
 from typing import Any
 
-from fusednorm.kernels.planning import atomic_file
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import atomic_file
 
 FORMAT = "fusednorm-results"
 VERSION = 1

@@ -16,7 +16,7 @@ from fusednorm.bench.output.results import Row
 from fusednorm.bench.timing import timers
 from fusednorm.bench.timing.budget import Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 
 Key = TypeVar("Key", bound=Hashable)
 Outcomes = Iterator[tuple[str, dict[Any, Row]]]  # Of each phase, by contestant.

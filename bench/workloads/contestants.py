@@ -19,8 +19,8 @@ from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import PHASES, Forward
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.operands import Arrays
 
 Entry = Callable[[str], Runner]  # From a phase. It raises what went wrong in compiling that phase.
 Norm = Callable[[jax.Array, jax.Array, jax.Array | None], jax.Array]  # Of x, scale and bias.

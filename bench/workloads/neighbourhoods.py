@@ -15,10 +15,10 @@ from fusednorm import fuse, group_norm
 from fusednorm.bench.accuracy import Error, quantized, unfused
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import CONSTANTS, PHASES, Forward
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.ops.operands import Arrays, Shape
-from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.operands import Arrays, Shape
+from fusednorm.kernels.ir.spec import Call
 
 F32 = jnp.float32
 HEAD, GROUPS = 128, 32

@@ -17,9 +17,9 @@ from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.shapes import PHASES, WORKLOADS, Forward, Structs
 from fusednorm.bench.workloads.sites import IMPLEMENTATIONS as FUSE_IMPLEMENTATIONS
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels.ops.device import INTERPRETED, Gpu
-from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir.device import INTERPRETED, Gpu
+from fusednorm.kernels.ir.spec import Call
 
 NORMS = (
     "layer_norm",

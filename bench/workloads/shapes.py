@@ -10,11 +10,11 @@ from jax.extend.core import jaxprs_in_params
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.accuracy.case import COTANGENTS
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.ops.operands import Operand
-from fusednorm.kernels.ops.regions import plain_operand
-from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.operands import Operand
+from fusednorm.kernels.ir.regions import plain_operand
+from fusednorm.kernels.ir.spec import Call
 
 Structs = dict[str, jax.ShapeDtypeStruct]
 Forward = Callable[[dict[str, Any]], dict[str, jax.Array]]  # From `operands(case)` to y, and any other result.

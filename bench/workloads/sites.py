@@ -17,13 +17,12 @@ from fusednorm.bench.workloads import neighbourhoods, shapes
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.shapes import Forward, Structs
-from fusednorm.kernels import compat, offline
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.ops.operands import Arrays, Shape
-from fusednorm.kernels.ops.spec import Call
-from fusednorm.kernels.planning import noted
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, compat, offline
+from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.operands import Arrays, Shape
+from fusednorm.kernels.ir.spec import Call
 
 IMPLEMENTATIONS = ("triton", "default")  # Under any other, `fuse` makes no region.
 ONLY_TRITON = "regions run only on Triton"

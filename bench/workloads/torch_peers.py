@@ -11,7 +11,7 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.bench.workloads import contestants, shapes
 from fusednorm.bench.workloads.contestants import Entry, UnavailableError
-from fusednorm.kernels.ops.operands import Arrays
+from fusednorm.kernels.ir.operands import Arrays
 
 Tensors = dict[str, Any]
 Forward = Callable[[Tensors], Tensors]

@@ -10,7 +10,7 @@ from fusednorm.bench.output import results
 from fusednorm.bench.output.results import Row
 from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
-from fusednorm.kernels.rules.backends import BACKENDS
+from fusednorm.kernels.backends import BACKENDS
 
 FOLDER = pathlib.Path(__file__).parent
 PAGE = FOLDER.parent / "benchmarks.md"

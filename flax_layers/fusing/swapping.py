@@ -5,7 +5,7 @@ import warnings
 from typing import Any
 
 from fusednorm.kernels.api import validation
-from fusednorm.kernels.ops.spec import logger
+from fusednorm.kernels.ir.spec import logger
 
 
 @dataclasses.dataclass(frozen=True)

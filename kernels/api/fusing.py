@@ -13,9 +13,9 @@ import numpy as np
 from fusednorm.kernels import fusion
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
-from fusednorm.kernels.merging import marking
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.spec import XLA_SCOPE
+from fusednorm.kernels.fuse import marking
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.spec import XLA_SCOPE
 from fusednorm.kernels.tracing import wrapping
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import compute_dtype, normalize
-from fusednorm.kernels.fusion import elementwise
-from fusednorm.kernels.ops.spec import logger
+from fusednorm.kernels.ir.spec import logger
+from fusednorm.kernels.norms import elementwise
 
 Activation = Callable[[jax.Array], jax.Array]
 

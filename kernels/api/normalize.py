@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from fusednorm.kernels import backends, reference
 from fusednorm.kernels.api import validation
-from fusednorm.kernels.merging import marking
-from fusednorm.kernels.ops import array_types, reference
-from fusednorm.kernels.ops.operands import Arrays, Operand
-from fusednorm.kernels.ops.regions import PlainNorm, plain_operand, plain_region
-from fusednorm.kernels.ops.spec import Operation, Spec
-from fusednorm.kernels.ops.values import Value
-from fusednorm.kernels.rules import backends, primitives
+from fusednorm.kernels.fuse import marking
+from fusednorm.kernels.ir.operands import Arrays, Operand
+from fusednorm.kernels.ir.regions import PlainNorm, plain_operand, plain_region
+from fusednorm.kernels.ir.spec import Operation, Spec
+from fusednorm.kernels.ir.values import Value
+from fusednorm.kernels.norms import primitives
+from fusednorm.kernels.reference import array_types
 
 
 def promote(*dtypes: DTypeLike) -> np.dtype:

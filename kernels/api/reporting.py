@@ -9,7 +9,7 @@ import numpy as np
 
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
-from fusednorm.kernels.ops.device import GPUS
+from fusednorm.kernels.ir.device import GPUS
 from fusednorm.kernels.report import comparing
 from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.tracing import wrapping

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.kernels.ops.operands import Shape
+from fusednorm.kernels.ir.operands import Shape
 
 IMPLEMENTATIONS = ("triton", "pallas", "xla")
 PREFERENCE_VARIABLE = "FUSEDNORM_IMPLEMENTATION"

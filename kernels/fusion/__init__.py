@@ -6,7 +6,7 @@ from typing import Any
 
 from fusednorm.kernels.fusion.finding import DIFFERENTIATED
 from fusednorm.kernels.fusion.rewriting import FoundNorm, Rewriter
-from fusednorm.kernels.ops.spec import Spec, logger
+from fusednorm.kernels.ir.spec import Spec, logger
 from fusednorm.kernels.tracing import calls
 
 _USERS_FRAME = 4

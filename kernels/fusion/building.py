@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
-from fusednorm.kernels.fusion import elementwise
 from fusednorm.kernels.fusion.graph import ALONG_THE_ROW, OWN_NORM, REARRANGEMENTS, Atom, Step, Var
 from fusednorm.kernels.fusion.growing import Patch
-from fusednorm.kernels.ops.operands import Operand, Role
-from fusednorm.kernels.ops.values import Pieces, Value, apply, constant
+from fusednorm.kernels.ir.operands import Operand, Role
+from fusednorm.kernels.ir.values import Pieces, Value, apply, constant
+from fusednorm.kernels.norms import elementwise
 
 _MOST_PIECES = 16
 _STEMS = {"activation": "x", "parameter": "w", "scalar": "s"}

@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fusion.graph import OWN_NORM, Atom, Graph, Step, Var, in_order
-from fusednorm.kernels.ops.spec import SCOPE, XLA_SCOPE
+from fusednorm.kernels.ir.spec import SCOPE, XLA_SCOPE
 
 DIFFERENTIATED = "it is already differentiated; put fuse inside grad"
 _MOST_STEPS = 64  # Between a sum and the scaling. The longest spelling that we know takes 15.

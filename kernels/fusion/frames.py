@@ -10,9 +10,9 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from fusednorm.kernels.fusion.elementwise import FLOATS, can_hold
 from fusednorm.kernels.fusion.graph import ALONG_THE_ROW, OWN_NORM, REARRANGEMENTS, SLICES, Atom, Step
-from fusednorm.kernels.ops.operands import Shape
+from fusednorm.kernels.ir.operands import Shape
+from fusednorm.kernels.norms.elementwise import FLOATS, can_hold
 
 Span = tuple[int, ...]
 Layout = list[tuple[Span, int]]  # For each dimension, the frame's axes in it, and then its factor of the columns.

@@ -8,15 +8,16 @@ from typing import Any
 
 import jax
 
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends import choice
 from fusednorm.kernels.compat import jaxprs
-from fusednorm.kernels.fusion import elementwise
 from fusednorm.kernels.fusion.finding import Norm
 from fusednorm.kernels.fusion.graph import Step, Var, in_order
 from fusednorm.kernels.fusion.growing import Patch
 from fusednorm.kernels.fusion.replacing import Replacement
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.spec import Operation, Spec
-from fusednorm.kernels.rules import backends, choice
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.spec import Operation, Spec
+from fusednorm.kernels.norms import elementwise
 
 PLAIN_DTYPES = elementwise.FLOATS
 _WORDS = {"tanh": "tanh", "erf": "gelu", "erfc": "gelu", "logistic": "sigmoid", "exp": "exp", "reduce_max": "max"}

@@ -15,8 +15,8 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn, Literal
 
 from fusednorm.kernels.compat import jaxprs
-from fusednorm.kernels.fusion import elementwise
-from fusednorm.kernels.ops.table import REDUCTIONS
+from fusednorm.kernels.ir.table import REDUCTIONS
+from fusednorm.kernels.norms import elementwise
 
 Var: TypeAlias = Any  # JAX types their avals too loosely to be of use.
 Atom: TypeAlias = Any  # A Var or a Literal.

@@ -19,11 +19,11 @@ from fusednorm.kernels.fusion.building import Formulas
 from fusednorm.kernels.fusion.frames import Span
 from fusednorm.kernels.fusion.graph import Var, in_order
 from fusednorm.kernels.fusion.growing import Patch
-from fusednorm.kernels.ops import array_types
-from fusednorm.kernels.ops.operands import Arrays, Shape
-from fusednorm.kernels.ops.regions import Region
-from fusednorm.kernels.ops.spec import Operation, Spec
-from fusednorm.kernels.rules import primitives
+from fusednorm.kernels.ir.operands import Arrays, Shape
+from fusednorm.kernels.ir.regions import Region
+from fusednorm.kernels.ir.spec import Operation, Spec
+from fusednorm.kernels.norms import primitives
+from fusednorm.kernels.reference import array_types
 
 
 def _typed(value: jax.Array, aval: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from fusednorm.kernels.fusion.frames import Frame
 from fusednorm.kernels.fusion.graph import OWN_NORM, REARRANGEMENTS, Graph, Step, in_order
 from fusednorm.kernels.fusion.growing import Patch
 from fusednorm.kernels.fusion.replacing import Replacement
-from fusednorm.kernels.ops.spec import Spec
+from fusednorm.kernels.ir.spec import Spec
 
 
 @dataclasses.dataclass(frozen=True)

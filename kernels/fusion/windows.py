@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fusednorm.kernels.fusion.graph import SLICES, Step, Var
 from fusednorm.kernels.fusion.growing import Patch
-from fusednorm.kernels.ops.operands import Shape, Window, shifted
+from fusednorm.kernels.ir.operands import Shape, Window, shifted
 
 _ALIGNMENT = 16  # Bytes. An unaligned window would cost narrow loads on every row.
 

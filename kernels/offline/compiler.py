@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from fusednorm.kernels import compat
-from fusednorm.kernels.offline.models import model_of
-from fusednorm.kernels.ops.device import H100, Gpu
+from fusednorm.kernels.ir.device import H100, Gpu
+from fusednorm.kernels.ir.gpus import model_of
 
 INSTALL = "On Linux, install fusednorm's `cost` extra: pip install 'fusednorm[cost]', or '.[cost]' in a clone."
 _SKIP_CHECKS = "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"

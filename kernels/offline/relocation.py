@@ -10,8 +10,8 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.offline.compiler import devices
-from fusednorm.kernels.ops.device import Gpu
 
 _CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 

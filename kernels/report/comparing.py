@@ -8,17 +8,18 @@ from typing import Any
 
 import jax
 
+from fusednorm.kernels.backends.triton import support
 from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.fuse import marking
 from fusednorm.kernels.fusion.rewriting import FoundNorm
-from fusednorm.kernels.merging import marking
-from fusednorm.kernels.offline import attention, estimate, traffic
-from fusednorm.kernels.ops.device import Gpu
-from fusednorm.kernels.ops.spec import Spec
-from fusednorm.kernels.report import fallbacks, listing, measuring, program, targets
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.spec import Spec
+from fusednorm.kernels.offline import attention
+from fusednorm.kernels.report import estimate, fallbacks, listing, measuring, program, targets
 from fusednorm.kernels.report.figures import Comparison, Counts, Shares
 from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.report.program import Call, Program
-from fusednorm.kernels.triton_backend import support
 
 _NO_TRAINING = "Training is not counted, because"
 

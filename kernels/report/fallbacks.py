@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fusednorm.kernels.fusion.rewriting import FoundNorm
+from fusednorm.kernels.ir.spec import Call, logger
 from fusednorm.kernels.offline import NoGpuCompilerError
-from fusednorm.kernels.ops.spec import Call, logger
 
 Fallback = tuple[Call, str]  # With its reason.
 AMBIGUOUS = "Where the compiler left a norm to XLA, every norm of its kind, size and neighbours is listed as left."

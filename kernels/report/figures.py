@@ -4,17 +4,18 @@ import dataclasses
 import functools
 from typing import Any
 
-from fusednorm.kernels.merging.notes import TAG
-from fusednorm.kernels.offline import estimate, kernel_stats
-from fusednorm.kernels.offline.traffic import Launch, Traffic
-from fusednorm.kernels.ops.device import H100, Gpu
-from fusednorm.kernels.planning import noted
+from fusednorm.kernels.backends.machine_code import kernel_stats
+from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.fuse.notes import TAG
+from fusednorm.kernels.hlo.traffic import Launch, Traffic
+from fusednorm.kernels.ir.device import H100, Gpu
+from fusednorm.kernels.report import estimate
 
 
 @functools.lru_cache(maxsize=256)
 def _arithmetic_share(note: str) -> float:
     """Of a Triton kernel of a layer or of the rewriter. The pass notes those of its own."""
-    from fusednorm.kernels.triton_backend import inspection  # Late, as it imports Triton.
+    from fusednorm.kernels.backends.triton import inspection  # Late, as it imports Triton.
 
     launch: Any = noted.launch_of(note)
     return kernel_stats.analyse(inspection.compiled_kernel(launch), launch.call.gpu).arithmetic_share

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 from jax.extend.core import jaxprs_in_params
 
 from fusednorm.kernels.compat import jaxprs
+from fusednorm.kernels.fuse import notes
 from fusednorm.kernels.fusion import finding, gains, growing
 from fusednorm.kernels.fusion.finding import Norm
 from fusednorm.kernels.fusion.frames import Frame
 from fusednorm.kernels.fusion.graph import Graph, Step, in_order
 from fusednorm.kernels.fusion.rewriting import FoundNorm
-from fusednorm.kernels.merging import notes
 from fusednorm.kernels.report import naming
 
 Origin = tuple[int, ...]

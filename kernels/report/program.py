@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from fusednorm.kernels import fusion
+from fusednorm.kernels.fuse import marking
 from fusednorm.kernels.fusion.rewriting import FoundNorm
-from fusednorm.kernels.merging import marking
-from fusednorm.kernels.ops.spec import Spec
+from fusednorm.kernels.ir.spec import Spec
 from fusednorm.kernels.tracing.calls import unbound
 from fusednorm.kernels.tracing.trees import Tree, is_array
 

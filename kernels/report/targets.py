@@ -8,9 +8,9 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from fusednorm.kernels import offline
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.offline import relocation
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.ops.device import Gpu
 
 
 def _is_placed(sharding: Any) -> bool:

@@ -8,12 +8,12 @@ import pytest
 
 from fusednorm.bench import cli
 from fusednorm.bench.timing import machine, measure, timers
+from fusednorm.kernels import backends, reference
+from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.compat import staging
-from fusednorm.kernels.ops import device, reference
-from fusednorm.kernels.ops.operands import unit_axes
-from fusednorm.kernels.ops.spec import Operation
-from fusednorm.kernels.planning import tuning
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.operands import unit_axes
+from fusednorm.kernels.ir.spec import Operation
 
 
 @dataclasses.dataclass

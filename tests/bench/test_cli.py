@@ -9,7 +9,7 @@ from fusednorm.bench import cli, flags
 from fusednorm.bench.commands import time_norms
 from fusednorm.bench.output import results
 from fusednorm.bench.workloads.selection import Selection
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
 
 ROOT = pathlib.Path(__file__).parents[2]
 

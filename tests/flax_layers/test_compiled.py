@@ -10,7 +10,7 @@ from flax import nnx
 
 from fusednorm import fuse_norms
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 from tests.flax_layers.support import APIS, NORMS, build
 
 pytestmark = pytest.mark.gpu_compiler

@@ -16,7 +16,7 @@ from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 from tests.machine_code.support import BACKENDS
 from tests.transforms import TRANSFORMS
 

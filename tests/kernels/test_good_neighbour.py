@@ -15,13 +15,12 @@ from fusednorm import add_rms_norm, layer_norm, rms_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels import offline
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.backends.triton import toolchain
 from fusednorm.kernels.compat import partitioner
-from fusednorm.kernels.offline import traffic
-from fusednorm.kernels.ops.device import H100
-from fusednorm.kernels.planning import tuning
-from fusednorm.kernels.rules import backends
-from fusednorm.kernels.triton_backend import toolchain
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.device import H100
 from tests import processes, thunks
 from tests.backends import HAS_PALLAS, KERNELS, over
 
@@ -159,8 +158,8 @@ def test_the_target_comes_from_the_program_while_the_default_device_is_the_cpu(n
         """
 import sys, jax, numpy as np, fusednorm
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
-from fusednorm.kernels.ops.device import A100
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.device import A100
 for count in (1, 8):
     rows = jax.NamedSharding(jax.sharding.Mesh(np.array(offline.devices(A100)[:count]), "rows"), jax.P("rows"))
     step = jax.jit(lambda x: fusednorm.rms_norm(x, implementation=sys.argv[1]))

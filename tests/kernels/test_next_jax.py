@@ -11,10 +11,9 @@ import pytest
 from fusednorm import layer_norm
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
-from fusednorm.kernels.ops.device import H100
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.device import H100
 from tests import processes
 
 WITHOUT_PRIVATE_JAX = """
@@ -33,7 +32,7 @@ warnings.showwarning = lambda message, *_: print("warning:", message)
 
 import fusednorm, fusednorm.flax_layers.nnx
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 
 def step(scale, x, **options):
     loss = lambda scale: ((fusednorm.layer_norm(x, scale, **options) - 2 * (x - 2) / 3) ** 2).mean()

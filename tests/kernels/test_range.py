@@ -15,10 +15,10 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import offline
 from fusednorm.kernels.api.normalize import normalize
-from fusednorm.kernels.offline import traffic
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import splitting
-from fusednorm.kernels.triton_backend import passes
+from fusednorm.kernels.backends.planning import splitting
+from fusednorm.kernels.backends.triton import passes
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir import device
 from tests import machine_code
 from tests.backends import EVERY, GENERAL, KERNELS, REFERENCE, TRITON, accepts, over
 from tests.kernels.extremes import extreme, wrong_rows

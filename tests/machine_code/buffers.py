@@ -8,7 +8,7 @@ import re
 import tempfile
 from typing import NamedTuple
 
-from fusednorm.kernels.scheduled.program import Program, leaves
+from fusednorm.kernels.hlo.program import Program, leaves
 from tests.machine_code.memory import require
 
 _VIEWS = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")

@@ -14,8 +14,8 @@ from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 
 from fusednorm.kernels import offline
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.scheduled.program import TUPLE, Type, leaves
+from fusednorm.kernels.hlo.program import TUPLE, Type, leaves
+from fusednorm.kernels.ir import device
 from tests.machine_code import buffers, on_cpu, payloads, simulator
 from tests.machine_code.memory import require
 from tests.machine_code.simulator import Kernel

@@ -13,8 +13,8 @@ from jax._src.interpreters import mlir
 from jax._src.lib import _jax
 from jaxlib.mlir import ir
 
-from fusednorm.kernels.scheduled import messages
-from fusednorm.kernels.scheduled.program import TUPLE, Type, leaves
+from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo.program import TUPLE, Type, leaves
 from tests import compiling
 
 _COLLECTIVES = ("all-", "collective-", "reduce-scatter")

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from fusednorm.kernels.ops import device
+from fusednorm.kernels.ir import device
 from tests.backends import HAS_PALLAS
 
 BACKENDS = ["triton", "pallas"] if HAS_PALLAS else ["triton"]

@@ -14,7 +14,7 @@ from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.cases import LONG_LOOPS, some_rows_offset
-from fusednorm.kernels.ops import device
+from fusednorm.kernels.ir import device
 from tests import machine_code
 from tests.machine_code import simulator
 from tests.machine_code.support import BACKENDS, backward_launch, with_sms

@@ -22,9 +22,9 @@ from fusednorm.bench.workloads import selection, shapes
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.flax_layers import nnx as fused_nnx
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import tuning
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.ir import device
 
 X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
 

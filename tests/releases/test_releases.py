@@ -15,9 +15,10 @@ import fusednorm
 from fusednorm.bench import cli
 from fusednorm.bench.output import results
 from fusednorm.bench.workloads import selection
-from fusednorm.kernels import pallas_backend, triton_backend
-from fusednorm.kernels.ops.device import H100
-from fusednorm.kernels.planning import tuning
+from fusednorm.kernels.backends import pallas as pallas_backend
+from fusednorm.kernels.backends import triton as triton_backend
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.ir.device import H100
 from tests.flax_layers.support import count_norms
 from tests.releases.record import X, linen_model, region_calls, signatures
 

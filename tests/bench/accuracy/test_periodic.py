@@ -12,7 +12,7 @@ from fusednorm.bench.accuracy import periodic
 from fusednorm.bench.commands import check
 from fusednorm.bench.workloads import selection, shapes
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 
 
 @pytest.mark.parametrize(

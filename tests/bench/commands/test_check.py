@@ -7,8 +7,8 @@ from fusednorm.bench.output import results
 from fusednorm.bench.timing import machine
 from fusednorm.bench.workloads import cases, selection
 from fusednorm.bench.workloads.selection import Selection
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir import device
 
 SMALL = "--shape 5x128 --operation add_layer_norm --mode default"
 

@@ -3,8 +3,8 @@ import pytest
 from fusednorm.bench.commands import cost
 from fusednorm.bench.workloads import models
 from fusednorm.bench.workloads.models import Config
-from fusednorm.kernels.ops.device import H100
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.ir.device import H100
 
 GPT2 = (8192, 768)
 

@@ -19,10 +19,9 @@ from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.shapes import PHASES
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels import offline
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import noted, tuning
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.backends.planning import noted, tuning
+from fusednorm.kernels.ir import device
 
 SLOW = pytest.mark.slow
 SMALL = "--shape 20x128 --operation add_after"

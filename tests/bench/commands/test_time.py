@@ -16,10 +16,9 @@ from fusednorm.bench.timing import machine, measure
 from fusednorm.bench.workloads import cases, contestants, models, selection, shapes
 from fusednorm.bench.workloads.selection import Selection, Workload
 from fusednorm.bench.workloads.shapes import PHASES
-from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir import device
 
 SMALL = "--shape 20x128 --operation rms_norm --mode default"
 BLOCK_ON_XLA = dict(kind="block_time", phase="forward", variant="swapped", implementation="default", status="ok")

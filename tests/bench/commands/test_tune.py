@@ -6,9 +6,9 @@ import fusednorm
 from fusednorm.bench.commands import tune
 from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.selection import Selection
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import tuning
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.ir import device
 
 SMALL = "tune --shape 20x128 --operation rms_norm"
 

@@ -9,7 +9,7 @@ from fusednorm.bench.timing import machine, measure, timers
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.kernels import offline
-from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.ir.device import H100
 
 
 @pytest.mark.versions

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fusednorm import FusedRMSNorm, add_layer_norm, add_rms_norm, fuse_norms, layer_norm, rms_norm
-from fusednorm.kernels.rules.backends import MAX_WIDTH
+from fusednorm.kernels.backends import MAX_WIDTH
 
 X = np.ones((2, 3, 8), np.float32)
 

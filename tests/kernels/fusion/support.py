@@ -8,7 +8,7 @@ from jax import lax
 from fusednorm import fuse
 from fusednorm.bench.accuracy import paths
 from fusednorm.kernels import offline
-from fusednorm.kernels.offline import traffic
+from fusednorm.kernels.hlo import traffic
 from tests.compiling import folded
 from tests.flax_layers.support import equations
 

@@ -151,7 +151,7 @@ def test_a_split_row_falls_back_to_the_reference(monkeypatch):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (4, 2)), ("data", "model"), (AxisType.Auto,) * 2)
     arguments = jax.device_put(normal(8, 16), NamedSharding(mesh, P("data", "model"))), normal(16)
     lowered = jax.jit(with_gradients(fuse(function, **INTERPRETED))).lower(*arguments)
-    monkeypatch.setattr("fusednorm.kernels.ops.spec.Spec.needs_kernel", False)
+    monkeypatch.setattr("fusednorm.kernels.ir.spec.Spec.needs_kernel", False)
     with paths.recorded() as taken:
         got = lowered.compile()(*arguments)
     assert set(taken) == {"xla"}

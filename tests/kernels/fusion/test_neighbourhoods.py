@@ -7,9 +7,9 @@ import pytest
 from fusednorm import fuse
 from fusednorm.bench.workloads import neighbourhoods
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
-from fusednorm.kernels import triton_backend
-from fusednorm.kernels.offline import kernel_stats
-from fusednorm.kernels.ops.device import H100
+from fusednorm.kernels.backends import triton as triton_backend
+from fusednorm.kernels.backends.machine_code import kernel_stats
+from fusednorm.kernels.ir.device import H100
 from tests import machine_code
 from tests.backends import TRITON_KERNELS, over
 from tests.kernels.fusion.support import count, normal, run_on_kernels

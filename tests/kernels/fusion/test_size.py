@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from fusednorm import fuse
-from fusednorm.kernels.ops import derivatives
+from fusednorm.kernels.ir import derivatives
 from tests.kernels.fusion.support import INTERPRETED, check, normal, with_gradients
 
 X = normal(2, 8)

@@ -12,7 +12,7 @@ import pytest
 from fusednorm import report
 from fusednorm.bench.accuracy import paths
 from fusednorm.kernels.api.normalize import run_spec
-from fusednorm.kernels.ops.device import B200, H100, Gpu
+from fusednorm.kernels.ir.device import B200, H100, Gpu
 from fusednorm.kernels.report import measuring, program, targets
 from tests.kernels.fusion.support import normal, rms
 

@@ -16,9 +16,10 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from fusednorm import fuse, layer_norm, report
 from fusednorm.kernels import compat, fusion, offline
-from fusednorm.kernels.offline import attention, compiler, traffic
-from fusednorm.kernels.ops.spec import Spec
-from fusednorm.kernels.triton_backend import support
+from fusednorm.kernels.backends.triton import support
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.ir.spec import Spec
+from fusednorm.kernels.offline import attention, compiler
 from tests.kernels.fusion.support import rms
 
 pytestmark = pytest.mark.gpu_compiler
@@ -200,7 +201,7 @@ def test_missing_packages_give_the_install_command(monkeypatch):
         with pytest.raises(offline.NoGpuCompilerError, match=re.escape("pip install 'fusednorm[cost]'")):
             report(norm, X)
     monkeypatch.setitem(sys.modules, support._TOOLCHAIN, None)
-    monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
+    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     with pytest.raises(offline.NoGpuCompilerError, match="pip install jax-triton"):
         report(norm, X)
 
@@ -211,7 +212,7 @@ def test_a_refused_plugin_is_an_error_that_gives_the_cure(monkeypatch, tmp_path)
     report(norm, X)  # As where a GPU is present, no compiler has to be loaded.
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(compat, "refused_plugin", compat.refused_plugin.__wrapped__)
-    monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
+    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     for function in (norm, layer_norm):
         with pytest.raises(offline.NoGpuCompilerError, match=rf"jaxlib 9.1 refuses .*-local\]=={jax.__version__}"):
             report(function, X)
@@ -220,7 +221,7 @@ def test_a_refused_plugin_is_an_error_that_gives_the_cure(monkeypatch, tmp_path)
 @pytest.mark.pass_fault
 @pytest.mark.filterwarnings("ignore:fuse left")
 def test_a_kernel_that_fails_to_compile_is_an_error(monkeypatch):
-    monkeypatch.setattr("fusednorm.kernels.triton_backend.toolchain.launch_on_gpu", None)
-    monkeypatch.setattr("fusednorm.kernels.rules.backends.warn_once", lambda message: None)
+    monkeypatch.setattr("fusednorm.kernels.backends.triton.toolchain.launch_on_gpu", None)
+    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     with pytest.raises(offline.NoGpuCompilerError, match=r"must compile the kernels.*TypeError"):
         report(norm, X.update(shape=(8192, 1000)))  # That no other test has compiled.

@@ -13,7 +13,8 @@ from jax.sharding import NamedSharding
 
 from fusednorm import fuse, report
 from fusednorm.kernels import compat, offline
-from fusednorm.kernels.offline import attention, traffic
+from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.offline import attention
 from fusednorm.kernels.report import naming
 from fusednorm.kernels.report.figures import Counts
 from tests.kernels.fusion.support import rms

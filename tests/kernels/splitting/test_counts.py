@@ -10,9 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import fusednorm
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels import offline, triton_backend
-from fusednorm.kernels.ops.device import H100
-from fusednorm.kernels.rules import backends
+from fusednorm.kernels import backends, offline
+from fusednorm.kernels.backends import triton as triton_backend
+from fusednorm.kernels.ir.device import H100
 from tests.kernels.fusion.support import count, training
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.usefixtures("rewriter")]

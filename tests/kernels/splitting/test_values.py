@@ -12,10 +12,10 @@ from fusednorm import group_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, oracle
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels.ops import device
-from fusednorm.kernels.planning import splitting, tuning
-from fusednorm.kernels.rules import backends
-from fusednorm.kernels.triton_backend import passes
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import splitting, tuning
+from fusednorm.kernels.backends.triton import passes
+from fusednorm.kernels.ir import device
 from tests import machine_code
 from tests.backends import GENERAL, TRITON, TRITON_KERNELS, over
 from tests.kernels.fusion.support import run_on_kernels

@@ -1,0 +1,79 @@
+"""Which back end takes a call. Lowering, the cache's key, `fuse` and `report` all ask here, and so they agree."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fusednorm.kernels import backends, compat
+from fusednorm.kernels.backends import defaults
+from fusednorm.kernels.backends.planning import tuning
+from fusednorm.kernels.backends.planning.splitting import split_of
+from fusednorm.kernels.ir.spec import Call, Spec
+
+XLA_IS_ASKED_FOR = "XLA was asked for"
+# An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
+_SMALL_BYTES = 8 * 2**20
+TOO_SMALL = "the call is small, and this version can't join a CUDA graph"
+
+
+class Objection(NamedTuple):
+    reason: str
+    is_fault: bool = False  # Of the installation, and not of the call.
+
+
+def wants_xla(spec: Spec) -> bool:
+    return spec.implementation == "xla" or (spec.preferred == "xla" and not spec.needs_kernel)
+
+
+def _xla_suffices(call: Call) -> str | None:
+    """A layer can't see its neighbours, which XLA would fuse into an undifferentiated RMSNorm."""
+    spec, is_plain = call.spec, bool(call.region.plain)
+    if spec.needs_kernel or (is_plain and (spec.preferred or tuning.is_tuned(backends.at_full_width(call)))):
+        return None
+    if (split_of(call) or not is_plain) and (reason := defaults.unsuited_layout(call)):
+        return reason
+    return None if spec.differentiated or (is_plain and split_of(call)) else defaults.xla_does_as_well(call)
+
+
+def to_any_kernel(call: Call, is_fused: bool = False) -> Objection | None:
+    """Of the whole call. For a region that `is_fused` already, `fuse` has weighed the gain."""
+    if wants_xla(call.spec):
+        return Objection(XLA_IS_ASKED_FOR)
+    if reason := backends.common_refusal(call) or (None if is_fused else _xla_suffices(call)):
+        return Objection(reason)
+    return Objection(fault, is_fault=True) if (fault := compat.missing()) else None
+
+
+def _measured_fastest(call: Call) -> str | None:
+    """Unless the plan that won is no longer valid."""
+    name = tuning.tuned_backend(call)
+    if name is None or tuning.tuned_plan(name, call) is None or backends.load(name).refusal(call):
+        return name
+    return name if tuning.valid_plan(name, call, backends.load(name).candidates(call)) else None
+
+
+def _is_too_small(backend: backends.Backend, call: Call) -> bool:
+    """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
+    spec = call.spec
+    is_free = not (spec.differentiated or spec.preferred or spec.needs_kernel)
+    return is_free and call.largest.nbytes < _SMALL_BYTES and not backend.joins_cuda_graphs()
+
+
+def in_turn(call: Call) -> Iterator[tuple[str, Objection | None]]:
+    """The back ends for one device's call, in the order to try them, each with what stops it."""
+    wide, forced = backends.at_full_width(call), call.spec.implementation
+    first = forced or (call.spec.preferred or _measured_fastest(wide) if call.region.plain else None)
+    for name in [forced] if forced else sorted(backends.BACKENDS, key=lambda name: name != first):
+        backend = backends.load(name)
+        if fault := backend.missing(wide):
+            yield name, Objection(fault, is_fault=True)
+        else:
+            reason = backend.refusal(wide) or (TOO_SMALL if _is_too_small(backend, call) else None)
+            yield name, Objection(reason) if reason else None
+
+
+def objection(call: Call) -> Objection | None:
+    """Why a call on one device would take the reference, short of compiling it."""
+    if found := to_any_kernel(call):
+        return found
+    each = [found for _, found in in_turn(call)]
+    return each[0] if all(each) else None

@@ -1,0 +1,183 @@
+"""Writes a formula as Triton source: a function for each exchange's terms, one for the results, and the kernel.
+
+They see one block of each operand, and know nothing of tiles, loops or memory. `logging.DEBUG` prints the source.
+"""
+
+import collections
+import functools
+import itertools
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fusednorm.kernels.backends.planning.exchanges import Formula
+from fusednorm.kernels.ir.operands import Operand
+from fusednorm.kernels.ir.values import Value, in_order
+
+_ATOM, _UNARY = 9, 5
+# With their precedence. Comparisons and logic always get brackets.
+_INFIX = {"add": ("+", 3), "sub": ("-", 3), "mul": ("*", 4), "div": ("/", 4)}
+_INFIX |= {
+    name: (sign, 0)
+    for name, sign in zip(["eq", "ne", "lt", "le", "gt", "ge"], ["==", "!=", "<", "<=", ">", ">="], strict=True)
+}
+_INFIX |= {"and": ("&", 0), "or": ("|", 0), "xor": ("^", 0)}
+_INFIX |= {f"bit_{name}": _INFIX[name] for name in ("and", "or", "xor")}
+_PREFIX = {"neg": "-", "not": "~", "bit_not": "~"}
+_FUNCTIONS = {
+    name: f"{module}.{name}"
+    for module, names in {
+        "tl": "abs exp log erf floor ceil sqrt",
+        "libdevice": "tanh log1p expm1 erfc pow rint exp2 log2",
+        "ops": "rsqrt logistic sign round reduce_precision gaussian short_erfc tanh_of_softplus round_unstored "
+        "to_integer to_bits from_bits shift_left shift_right_logical shift_right_arithmetic block_max spread",
+    }.items()
+    for name in names.split()
+} | {"select": "tl.where", "max2": "ops.maximum", "min2": "ops.minimum", "nearest_integer": "ops.to_integer"}
+_FUNCTIONS |= dict.fromkeys(("wrap", "to_float", "saturated"), "ops.converted")
+_LONGEST_EXPRESSION = 60
+_HEADER = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from fusednorm.kernels.backends.triton import skeleton
+from fusednorm.kernels.backends.triton.codegen import elementary as ops
+"""
+
+
+def piece_names(operands: Sequence[Operand]) -> list[str]:
+    return [t.name if t.pieces == 1 else f"{t.name}_{piece}" for t in operands for piece in range(t.pieces)]
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+class _Body:
+    """Names a value if it is used again, is long, or has a name in the formula. Any other is written in place."""
+
+    def __init__(
+        self, roots: Sequence[Value], given: dict[Value, str], preferred: dict[Value, str], whole: frozenset[Value]
+    ) -> None:
+        self.lines: list[str] = []
+        self._whole, self._serials = whole, collections.defaultdict[str, Iterator[int]](itertools.count)
+        self._texts = {value: (name, _ATOM) for value, name in given.items()}
+        self._taken = {*given.values(), *preferred.values()}
+        values = in_order(roots, given)
+        uses = collections.Counter(a for value in values if value not in given for a in value.arguments)
+        named = {value.arguments[0] for value in values if value.op == "named"}
+        for value in (value for value in values if value not in given):
+            text, _ = self._texts[value] = self._expression(value)
+            wants_name = value in preferred or value.op == "named" or uses[value] + (value in roots) > 1
+            is_long = len(text) > _LONGEST_EXPRESSION and value not in named
+            if value.op != "constant" and (wants_name or is_long):
+                name = preferred.get(value) or self._new_name(value.attribute if value.op == "named" else "v")
+                self.lines.append(f"{name} = {text}")
+                self._texts[value] = name, _ATOM
+
+    def _new_name(self, stem: str) -> str:
+        name = next(n for n in (f"{stem}{i or ''}" for i in self._serials[stem]) if n not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def tensor(self, value: Value) -> str:
+        text = self._texts[value][0]
+        return f"ops.constant({text}, c)" if value.op == "constant" else text
+
+    def _operand(self, value: Value, least: int, may_be_number: bool) -> str:
+        text, precedence = self._texts[value]
+        if value.op == "constant" and not may_be_number:
+            return self.tensor(value)
+        return text if precedence >= least else f"({text})"
+
+    def _expression(self, value: Value) -> tuple[str, int]:
+        op, arguments = value.op, value.arguments
+        if op == "constant":
+            return (repr(value.attribute) if math.isfinite(value.attribute) else f'float("{value.attribute}")'), _ATOM
+        if op == "integer":
+            return f"tl.full((1, 1), {value.attribute[0]}, tl.{value.attribute[1].name})", _ATOM
+        if op == "named":
+            return self._texts[arguments[0]]
+        if value in self._whole:
+            return f"ops.rounded_product({', '.join(map(self.tensor, arguments))})", _ATOM
+        if op in _INFIX:
+            (sign, precedence), (left, right) = _INFIX[op], arguments
+            on_left = self._operand(left, precedence or 1, right.op != "constant" and precedence > 0)
+            return f"{on_left} {sign} {self._operand(right, precedence + 1, not right.is_bool)}", precedence
+        if op in _PREFIX:
+            return _PREFIX[op] + self._operand(arguments[0], _ATOM, False), _UNARY
+        return f"{_FUNCTIONS[op]}({', '.join([*map(self.tensor, arguments), *_settings(value)])})", _ATOM
+
+
+def _settings(value: Value) -> list[str]:
+    """What its function takes after the tensors."""
+    match value.op, value.attribute:
+        case "to_integer" | "nearest_integer" as op, dtype:
+            kind = f"{'s' if dtype.kind == 'i' else 'u'}{8 * dtype.itemsize}"
+            return [f"tl.{dtype.name}", f'"cvt.{"rzi" if op == "to_integer" else "rni"}.{kind}.f32 $0, $1;"']
+        case "to_float", _:
+            return ["c.compute_dtype"]
+        case op, np.dtype() as dtype:
+            return [f"tl.{triton_name(dtype)}", *["c"] * (op == "from_bits")]
+        case "reduce_precision", bits:
+            return list(map(str, bits))
+    return [] if value.attribute is None else [str(value.attribute)]
+
+
+def triton_name(dtype: np.dtype) -> str:
+    return {"bool": "int1", "float8_e4m3fn": "float8e4nv", "float8_e5m2": "float8e5"}.get(dtype.name, dtype.name)
+
+
+def _function(name: str, parameters: Sequence[str], lines: Sequence[str]) -> str:
+    body = textwrap.indent("\n".join(lines), "    ")
+    return f"\n\n@triton.jit\ndef {name}({', '.join(parameters)}, c: tl.constexpr):\n{body}\n"
+
+
+@functools.lru_cache(maxsize=256)
+def write(
+    name: str,
+    formula: Formula,
+    inputs: tuple[Operand, ...],
+    outputs: tuple[Operand, ...],
+    long_groups: int,
+    extras: tuple[Operand, ...] = (),
+    whole: frozenset[Value] = frozenset(),
+) -> str:
+    """The kernel's source, in which shapes play no part. `whole` are the products that must not be contracted."""
+    loads = dict(zip((load for operand in inputs for load in operand.loads), piece_names(inputs), strict=True))
+    found: dict[Value, str] = {}
+    counts = collections.Counter(value.attribute[0] for each in formula.exchanges for value in each.found)
+
+    def block_function(function: str, roots: Sequence[Value], preferred: dict[Value, str]) -> str:
+        body = _Body(roots, loads | found, preferred, whole)
+        unpacked = [
+            f"{_tuple(list(names.values()))} = {whole}"
+            for names, whole in ((loads, "block"), (found, "found"))
+            if names
+        ]
+        returned = f"return {_tuple(list(map(body.tensor, roots)))}"
+        return _function(function, ["block", "found"], [*unpacked, *body.lines, returned])
+
+    source, lines = _HEADER, ["found = ()"]
+    for index, each in enumerate(formula.exchanges):
+        source += block_function(f"terms_{index}", each.terms, {})
+        lines.append(f"found += skeleton.reduce_rows(terms_{index}, rows, found, c.exchanges[{index}], c)")
+        for value in each.found:
+            stem = value.attribute[0]
+            found[value] = f"row_{stem}{sum(v.attribute[0] == stem for v in found) if counts[stem] > 1 else ''}"
+    source += _function("reductions", ["rows"], [*lines, "return found"])
+
+    # A store rounds by itself.
+    dtypes = [output.dtype for output in outputs for _ in range(output.pieces)]
+    pairs = zip(formula.results, dtypes, strict=True)
+    results = [v.arguments[0] if v.op == "round" and v.attribute == dtype else v for v, dtype in pairs]
+    source += block_function("results", results, dict(zip(results, piece_names(outputs), strict=True)))
+    sizes = ["row_units", "row_programs", *(f"groups_{index}" for index in range(long_groups))]
+    arrays = [[operand.name for operand in operands] for operands in (inputs, outputs)]
+    run = f"skeleton.run(reductions, results, {_tuple(arrays[0])}, {_tuple(arrays[1])}, {_tuple(sizes)}, c)"
+    moves = [(t.name, move) for t in inputs + outputs if t.layout for move in t.layout.moves]
+    moved = [f"{array} += ops.moved({', '.join(map(str, move))})" for array, move in moves]
+    return source + _function(name, [*sizes, *arrays[0], *(t.name for t in extras), *arrays[1]], [*moved, run])

@@ -1,0 +1,177 @@
+"""Which steps the pass may read: XLA's fusions of operations that it knows, and the kernels of our own layers."""
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.backends.triton.launches import Launch
+from fusednorm.kernels.fuse.formulas import arithmetic
+from fusednorm.kernels.fuse.formulas.addresses import Frame
+from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo.program import Node
+from fusednorm.kernels.hlo.steps import Array, Step, Steps, updated_parameter
+from fusednorm.kernels.ir.spec import SCOPE, XLA_SCOPE
+from fusednorm.kernels.ir.values import Value
+from fusednorm.kernels.walking import walk
+
+_MOVING = {
+    "parameter",
+    "bitcast",
+    "broadcast",
+    "transpose",
+    "copy",
+    "reshape",
+    "slice",
+    "reverse",
+    "concatenate",
+    "pad",
+}
+_REDUCTIONS = {("add", 0): "sum", ("maximum", -math.inf): "max", ("minimum", math.inf): "min"}
+_SLICING = ("dynamic-slice", "dynamic-update-slice")
+
+
+def own_call(step: Step) -> Node | None:
+    """XLA may have wrapped it in a fusion, so that it reads slices in place."""
+    found = step.node and (
+        step.node.called[0].with_opcode("custom-call") if step.node.opcode == "fusion" else [step.node]
+    )
+    return found[0] if found and messages.attribute(found[0].message, noted.KEY) else None
+
+
+def own_launch(step: Step) -> Launch | None:
+    call = own_call(step)
+    return noted.launch_of(messages.attribute(call.message, noted.KEY)) if call else None
+
+
+def output_number(array: Array) -> int:
+    """Among those of the kernel of ours that writes it."""
+    assert array.origin is not None and array.origin.node is not None
+    (number,), node = array.index or (0,), array.origin.node
+    if node.opcode != "fusion" or node.called[0].root.opcode == "custom-call":
+        return number
+    return node.called[0].results[number].behind("bitcast").message.tuple_index
+
+
+def inside(step: Step) -> list[Node]:
+    """The step's instruction, and those that are fused in it."""
+    if step.node is None:
+        return []
+    return [step.node, *(step.node.called[0].nodes.values() if step.node.opcode == "fusion" else ())]
+
+
+def source_of(array: Array) -> Node | Value:
+    """What the kernel that writes it stores."""
+    assert array.origin is not None and array.origin.node is not None
+    if launch := own_launch(array.origin):
+        return launch.call.formulas[launch.outputs[output_number(array)].name][0]
+    return array.origin.node.called[0].result_at(array.index)
+
+
+def reduction_of(node: Node) -> str | None:
+    if node.opcode != "reduce" or len(node.operands) != 2 or not arithmetic.is_float(node.type.dtype):
+        return None
+    combiner = node.called[0].root
+    is_plain = set(combiner.operands) == set(node.called[0].with_opcode("parameter"))
+    return _REDUCTIONS.get((combiner.opcode, node.operands[1].number)) if is_plain else None
+
+
+def scopes(step: Step) -> list[str]:
+    return list(dict.fromkeys(node.message.metadata.op_name for node in inside(step)))
+
+
+def is_marked(step: Step) -> bool:
+    names = "\n".join(scopes(step))
+    return SCOPE in names and XLA_SCOPE not in names
+
+
+def has_derivatives(step: Step) -> bool:
+    return any("transpose(" in scope for scope in scopes(step))
+
+
+def direction(steps: Iterable[Step]) -> str:
+    """By what they give. XLA keeps one of two equal operations, so a forward may hold a few under a backward's name."""
+    ends = [end for step in steps for end in inside(step) if end.opcode in ("fusion", "custom-call", "reduce")]
+    return "backward" if any("transpose(" in end.message.metadata.op_name for end in ends) else "forward"
+
+
+def is_differentiated(step: Step) -> bool:
+    return any("jvp(" in scope for scope in scopes(step))
+
+
+def _is_known(node: Node) -> bool:
+    if node.opcode in arithmetic.OPCODES:
+        return arithmetic.is_understood(node)
+    if node.reinterprets:
+        return arithmetic.can_reinterpret(node.operands[0].type.dtype, node.type.dtype)
+    return (
+        node.opcode in _MOVING or node.opcode == "dynamic-slice" or node.number is not None or bool(reduction_of(node))
+    )
+
+
+def reinterpretations(steps: Steps, step: Step) -> list[tuple[np.dtype, np.dtype]]:
+    """For each array whose bits it reads as another dtype: the array's, and that one."""
+    operands = step.node.operands if step.node else []
+    pairs = ((array.type.dtype, each.type.dtype) for each in operands for array in steps.arrays[each].values())
+    return [(old, new) for old, new in pairs if old != new]
+
+
+def obstacle(step: Step) -> str | None:
+    """Why it can be in no group."""
+    if step.node is None or step.node.opcode != "fusion":
+        return None if own_launch(step) else "it is not a fusion"
+    roots, call = [], own_launch(step) and own_call(step)
+    for result in step.node.called[0].results:
+        if call and result.behind("bitcast", "get-tuple-element") is call:
+            roots += call.operands
+        else:
+            roots.append(result.behind("bitcast").operands[1] if updated_parameter(result) else result)
+    for node in reversed(walk(roots, lambda node: node.operands[:1] if node.opcode in _SLICING else node.operands)):
+        if node.type.dtype.kind == "c" or node.type.dtype == "V1" or node.type.size == 0 or not _is_known(node):
+            return f"it has a {node.opcode} that our kernels lack"
+    return None
+
+
+def _frames_of(reduction: Node) -> list[Frame]:
+    operand, runs = reduction.operands[0].type, list[Any]()
+    for axis in (axis for axis in operand.order if operand.shape[axis] > 1):
+        is_summed = axis in reduction.message.dimensions
+        runs.append((is_summed, operand.shape[axis] * (runs.pop()[1] if runs and runs[-1][0] == is_summed else 1)))
+    if not any(is_summed for is_summed, _ in runs):
+        return []
+    is_last_summed, last = runs[-1]
+    frames = [Frame.of(operand.size // last, last, 1)]
+    if not is_last_summed and sum(is_summed for is_summed, _ in runs) == 1:
+        frames.append(Frame.of(operand.size // last // runs[-2][1], runs[-2][1], last))
+    return frames
+
+
+def reductions(step: Step) -> list[Node]:
+    return [node for node in inside(step) if node.opcode == "reduce"]
+
+
+def sums_of(step: Step) -> list[Array]:
+    """Its results that are far smaller than what it reduces."""
+    launch = own_launch(step)
+    size = math.prod(launch.call.shape) if launch else max(node.operands[0].type.size for node in reductions(step))
+    return [array for array in step.writes if array.type.size * 4 <= size and (launch or _is_reduced(array))]
+
+
+def _is_reduced(array: Array) -> bool:
+    source = source_of(array)
+    return isinstance(source, Node) and any(
+        node.opcode == "reduce" and node.type.size >= array.type.size for node in source.cone()
+    )
+
+
+def frames(step: Step) -> list[Frame]:
+    """The rows that its reductions suggest. Down columns, one may be a sum over rows, or be along strided rows."""
+    if launch := own_launch(step):
+        shape, axes = launch.call.shape, launch.call.spec.axes
+        return [Frame.of(math.prod(shape[: axes[0]]), launch.call.width, math.prod(shape[axes[-1] + 1 :]))]
+    largest = max((node.operands[0].type.size for node in reductions(step)), default=0)
+    found = (_frames_of(node) for node in reductions(step) if node.operands[0].type.size == largest)
+    return list(dict.fromkeys(itertools.chain(*found)))

@@ -1,0 +1,125 @@
+"""Calls a function as it is, under the mark that the pass looks for.
+
+A named scope reaches each of the function's kernels, and its derivatives'. But the cache's key has no scopes, and the
+hook is not told the GPU. So a primitive that computes nothing stamps the program as it is lowered.
+"""
+
+import contextlib
+import hashlib
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from fusednorm.kernels import compat
+from fusednorm.kernels.backends import choice
+from fusednorm.kernels.compat import jaxprs, lowering_rules
+from fusednorm.kernels.ir import device
+from fusednorm.kernels.ir.spec import SCOPE, XLA_SCOPE, Spec
+
+_NOT_EXPORTED = (
+    "jax.export leaves fuse({}) unfused: an exported program holds no kernels of ours, so that it runs without "
+    "fusednorm. To merge its norms where it is loaded, call jax.jit(fuse(exported.call))."
+)
+
+
+class _Mark(NamedTuple):
+    spec: Spec
+    function: str
+
+
+def _lower_for_cuda(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Sequence[Any]:
+    module, wants_xla = ctx.module_context.module.operation, choice.wants_xla(mark.spec)
+    if lowering_rules.is_export(ctx):
+        if not wants_xla:
+            warnings.warn(_NOT_EXPORTED.format(mark.function), RuntimeWarning, stacklevel=1)
+        return [x]
+    if (found := device.target(lowering_rules.client(ctx))) is None:
+        return [x]
+    # So that two programs that differ only in what is marked, or in where a mark ends, get different keys.
+    digest = hashlib.sha256(repr((mark.function, wants_xla)).encode()).hexdigest()
+    lowering_rules.annotate(module, f"fusednorm_mark_{digest[:12]}", "")
+    lowering_rules.leave_in_key(digest)
+    if not wants_xla:
+        from fusednorm.kernels.fuse import hook  # Late, as only a GPU needs the pass.
+
+        lowering_rules.annotate(module, hook.STAMP, hook.stamp(found, mark.spec))
+    return [x]
+
+
+def _identity(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x, mark: x)
+    primitive.def_abstract_eval(lambda x, mark: x)
+    batching.defvectorized(primitive)
+    compat.declare_linear_to_jet(primitive)
+    mlir.register_lowering(primitive, lambda ctx, x, mark: [x])
+    mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
+    return primitive
+
+
+def _transposed(cotangent: Any, _: Any, *, mark: _Mark) -> list[Any]:
+    _stamp.bind(False, mark=mark)
+    return [cotangent]
+
+
+# One stays in the program though nothing reads it. The other follows a result into a backward that is compiled apart.
+# It leaves values and cotangents the very arrays that they were, or JAX might return or save one of them twice.
+_stamp, _stamp_of_result = _identity("fusednorm_stamp"), _identity("fusednorm_stamp_of_result")
+ad.primitive_jvps[_stamp_of_result] = lambda x, t, mark: (x[0], _stamp_of_result.bind(*t, mark=mark))
+ad.primitive_transposes[_stamp_of_result] = _transposed
+jaxprs.on_dead_results(_stamp, lambda used, equation: ([True], equation))
+
+
+def _mark(function: Callable[..., Any], spec: Spec) -> _Mark:
+    return _Mark(spec, getattr(function, "__qualname__", type(function).__name__))
+
+
+def can_mark(spec: Spec) -> bool:
+    return compat.HAS_HOOK and not spec.needs_kernel
+
+
+def stamp(function: Callable[..., Any], spec: Spec) -> bool:
+    """Whether there is a program to stamp, as under `jit`."""
+    return isinstance(_stamp.bind(False, mark=_mark(function, spec)), jax.core.Tracer)
+
+
+def _stamped(result: Any, mark: _Mark, done: dict[int, Any]) -> Any:
+    if type(result) is tuple:
+        return tuple(_stamped(each, mark, done) for each in result)
+    if type(result) in (list, dict) and id(result) not in done:
+        items = {
+            key: _stamped(result[key], mark, done) for key in (result if type(result) is dict else range(len(result)))
+        }
+        is_same = all(new is result[key] for key, new in items.items())
+        return result if is_same else items if type(result) is dict else list(items.values())
+    is_traced = isinstance(result, jax.core.Tracer) and isinstance(result.aval, jax.core.ShapedArray)
+    if is_traced and id(result) not in done and jnp.issubdtype(result.dtype, jnp.floating):
+        done[id(result)] = _stamp_of_result.bind(result, mark=mark)
+    return done.get(id(result), result)
+
+
+def scope_of_norm(name: str, spec: Spec) -> str:
+    """The scope for a norm of ours. If it forces XLA, that keeps the pass out of it and its derivatives."""
+    return f"{XLA_SCOPE}/{name}" if spec.implementation == "xla" else name
+
+
+def kept_if_forced(evaluate: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
+    """`evaluate`, under the mark for XLA if that is forced. A norm with no primitive has nothing else to show that."""
+    if spec.implementation != "xla":
+        return evaluate
+    return lambda *args, **kwargs: call(evaluate, args, kwargs, spec)
+
+
+def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], spec: Spec) -> Any:
+    """The function's result, worked out under the mark. `stamp` comes first."""
+    with jax.named_scope(XLA_SCOPE if choice.wants_xla(spec) else SCOPE):
+        result = function(*args, **kwargs)
+    given = {id(each): each for each in (*args, *kwargs.values())}
+    with contextlib.suppress(TypeError, ValueError):  # Nothing says that the arguments are pytrees.
+        given |= {id(leaf): leaf for leaf in jax.tree.leaves((args, kwargs))}
+    return _stamped(result, _mark(function, spec), given)

@@ -1,0 +1,163 @@
+"""Writes new instructions and a new order into a module's message."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo.program import TUPLE, Computation, Index, Node, Program, Type, local
+from fusednorm.kernels.hlo.steps import VIEWS
+from fusednorm.kernels.walking import walk
+
+# XLA's reduction emitter aborts the process unless one block of threads can take all of a result's terms.
+_MOST_TERMS_DOWN_A_COLUMN, _MOST_TERMS_ALONG_A_ROW = 32 * 128, 1024 * 16
+
+
+def most_slabs(are_adjacent: bool) -> int:
+    """How many slabs `with_sum_of_slabs` may be given, by whether one result's terms lie together in memory."""
+    return _MOST_TERMS_ALONG_A_ROW if are_adjacent else _MOST_TERMS_DOWN_A_COLUMN
+
+
+def _copy(message: Any) -> Any:
+    return type(message).FromString(message.SerializeToString())
+
+
+def _in_order(instructions: Mapping[int, Any], roots: Iterable[int]) -> list[Any]:
+    """Those instructions and all that they need, each after its operands."""
+    return [instructions[each] for each in walk(roots, lambda number: map(local, instructions[number].operand_ids))]
+
+
+class Editor:
+    """The program's own view stays as it was read until `finish`."""
+
+    def __init__(self, program: Program) -> None:
+        self.program, self._serial = program, itertools.count()
+        self._ids = itertools.count(max(program.computations) + 1)
+        self._computations = {number: each.message for number, each in program.computations.items()}
+        self._sequences = {number: list(sequence.ids) for number, sequence in program.sequences.items()}
+        self._numbers = itertools.count(
+            1 + max(local(each.id) for computation in self._computations.values() for each in computation.instructions)
+        )
+
+    def adopt(self, instruction: Any, computation_id: int, operands: Iterable[int], stem: str = "") -> Any:
+        """Gives it a name and an id of its own."""
+        instruction.name = f"{stem or 'fusednorm_' + instruction.opcode}.{next(self._serial)}"
+        instruction.metadata.ClearField("scheduling_name")
+        instruction.id, instruction.operand_ids[:] = computation_id << 32 | next(self._numbers), operands
+        return instruction
+
+    def _new(self, number: int, opcode: str, of_type: Type, *operands: Any, **fields: Any) -> Any:
+        instruction = messages.Instruction(opcode=opcode, shape=of_type.message(), **fields)
+        return self.adopt(instruction, number, (operand.id for operand in operands))
+
+    def _add(self, number: int, instructions: Sequence[Any], like: Computation, is_fusion: bool) -> None:
+        self._computations[number] = messages.Computation(
+            name=f"fusednorm_sum.{number}",
+            id=number,
+            instructions=instructions,
+            root_id=instructions[-1].id,
+            is_fusion=is_fusion,
+            execution_thread=like.message.execution_thread,
+        )
+
+    def with_sum_of_slabs(self, result: Node, summing: Node, partial: Type, axis: int) -> tuple[int, list[int]]:
+        """A fused computation for one result of another, where the sum of its first parameter's slabs replaces a sum.
+
+        A maximum stays a maximum. Also gives the numbers that its other parameters had.
+        """
+        adder, number, scalar = next(self._ids), next(self._ids), Type(partial.dtype, (), ())
+        terms = [self._new(adder, "parameter", scalar, parameter_number=k) for k in range(2)]
+        combined = self._new(adder, summing.called[0].root.opcode, scalar, *terms)
+        self._add(adder, [*terms, combined], result.owner, is_fusion=False)
+        self._sequences[adder] = [each.id for each in self._computations[adder].instructions]
+
+        start = {"shape": scalar.message(), f"f{8 * scalar.dtype.itemsize}": [summing.operands[1].number]}
+        first = [self._new(number, "parameter", partial), self._new(number, "constant", scalar, literal=start)]
+        wide = summing.type._replace(dtype=partial.dtype)
+        first.append(self._new(number, "reduce", wide, *first, dimensions=[axis], called_ids=[adder]))
+        if wide != summing.type:
+            first.append(self._new(number, "convert", summing.type, first[-1]))
+        new, kept = {summing: first.pop()}, list[int]()
+        for node in (node for node in result.cone(until=summing) if node is not summing):
+            new[node] = self.adopt(_copy(node.message), number, (new[operand].id for operand in node.operands))
+            if node.opcode == "parameter":
+                kept.append(node.message.parameter_number)
+                new[node].parameter_number = len(kept)
+        self._add(number, [*first, *new.values()], result.owner, is_fusion=True)
+        return number, kept
+
+    def rewrite(self, computation: Computation, instructions: list[Any], root_id: int) -> None:
+        new = messages.Computation()
+        new.CopyFrom(computation.message)
+        new.ClearField("instructions")
+        new.instructions.extend(instructions)
+        new.root_id = root_id
+        self._computations[new.id], self._sequences[new.id] = new, [each.id for each in instructions]
+
+    def finish(self) -> bytes:
+        """Without the computations that nothing calls any more."""
+
+        def called(number: int) -> Iterator[int]:
+            return (each for instruction in self._computations[number].instructions for each in instruction.called_ids)
+
+        live = {number: self._computations[number] for number in walk([self.program.message.entry_id], called)}
+        module = _copy(self.program.message)
+        module.ClearField("computations")
+        module.computations.extend(live.values())
+        module.schedule.ClearField("entries")
+        for number in (number for number in live if number in self._sequences):
+            module.schedule.entries.add(computation_id=number, sequence={"ids": self._sequences[number]})
+        return module.SerializeToString()
+
+
+class Rewrite:
+    """One computation, launch by launch. Instructions that launch nothing are put just before their first user."""
+
+    def __init__(self, editor: Editor, computation: Computation) -> None:
+        self.editor, self._computation = editor, computation
+        self._instructions = {node.id: _copy(node.message) for node in computation.nodes.values()}
+        self._launches: list[int] = []
+        self._results: dict[int, dict[Index, int]] = {}  # What stands for each array of an instruction that is gone.
+
+    def add(self, instruction: Any, operands: Iterable[int], stem: str = "") -> Any:
+        self.editor.adopt(instruction, self._computation.message.id, operands, stem)
+        self._instructions[local(instruction.id)] = instruction
+        if instruction.opcode not in VIEWS:
+            self._launches.append(local(instruction.id))
+        return instruction
+
+    def view(self, opcode: str, operand: int, shape: Any, **fields: Any) -> int:
+        return self.add(messages.Instruction(opcode=opcode, shape=shape, **fields), [operand]).id
+
+    def keep(self, node: Node) -> Any:
+        self._launches.append(node.id)
+        return self._instructions[node.id]
+
+    def stand_in(self, node: Node, index: Index, new_id: int) -> None:
+        self._results.setdefault(node.id, {})[index] = new_id
+
+    def _renamed(self) -> dict[int, int]:
+        """A tuple that is used whole is built again."""
+        renamed = {number: results[()] for number, results in self._results.items() if () in results}
+        for node in self._computation.with_opcode("get-tuple-element"):
+            if new_id := self._results.get(node.operands[0].id, {}).get((node.message.tuple_index,)):
+                renamed[node.id] = new_id
+        for number, results in self._results.items():
+            shape = self._instructions[number].shape
+            if shape.element_type == TUPLE and len(results) == len(shape.tuple_shapes):
+                whole = messages.Instruction(opcode="tuple", shape=shape)
+                renamed[number] = self.add(whole, (results[index] for index in sorted(results))).id
+        return renamed
+
+    def finish(self, control_edges: Mapping[int, Sequence[int]]) -> None:
+        """`control_edges` gives each launch's predecessors."""
+        renamed, root_id = self._renamed(), self._computation.message.root_id
+        for instruction in self._instructions.values():
+            instruction.operand_ids[:] = [renamed.get(local(number), number) for number in instruction.operand_ids]
+            instruction.control_ids[:] = control_edges.get(instruction.id, ())
+        root_id = renamed.get(local(root_id), root_id)
+        parameters = [node.id for node in self._computation.with_opcode("parameter")]
+        ordered = _in_order(self._instructions, [*parameters, *self._launches, local(root_id)])
+        if [local(each.id) for each in ordered if each.opcode not in VIEWS] != self._launches:
+            raise AssertionError("a launch would run before its operands, or one that was replaced is still needed")
+        self.editor.rewrite(self._computation, ordered, root_id)

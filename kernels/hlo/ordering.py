@@ -1,0 +1,108 @@
+"""The order of a computation's steps, and where one step may stand for several."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+
+from fusednorm.kernels.hlo.steps import Array, Step, Steps
+
+_MOST_MOVED = 32  # XLA chose its order to hide collectives and save memory.
+
+
+class Order:
+    def __init__(self, steps: Steps) -> None:
+        self._set([*steps.of_node.values(), steps.end])
+
+    def _set(self, steps: list[Step]) -> None:
+        self.steps, self.position = steps, {step: index for index, step in enumerate(steps)}
+
+    def conflicts(self, step: Step) -> Iterator[Step]:
+        """Those that it must not pass, for a control edge, or since one writes memory that the other touches."""
+        yield from step.follows + step.precedes
+        for array in step.reads:
+            writers = (each.writer for each in array.memory if each.writer)
+            yield from (writer for writer in writers if writer.changes_memory or writer is array.writer)
+        for array in step.writes:
+            for each in array.memory if step.changes_memory else [array]:
+                yield from [*each.readers, each.writer] if each.writer else each.readers
+
+    def _earlier(self, step: Step) -> list[Step]:
+        return [other for other in self.conflicts(step) if self.position[other] < self.position[step]]
+
+    def _later(self, step: Step) -> list[Step]:
+        return [other for other in self.conflicts(step) if self.position[other] > self.position[step]]
+
+    def _dragged(
+        self, members: Collection[Step], bound: Callable[[Step], list[Step]], is_in_the_way: Callable[[int], bool]
+    ) -> list[Step] | None:
+        """The steps that must move with the members. None if they can't, or if a path leaves them and returns."""
+        found: dict[Step, None] = {}
+        pending = [other for member in members for other in bound(member) if other not in members]
+        while pending:
+            step = pending.pop()
+            if step in members:
+                return None
+            if step not in found and is_in_the_way(self.position[step]):
+                if step.is_pinned or len(found) == _MOST_MOVED:
+                    return None
+                found[step] = None
+                pending += bound(step)
+        return sorted(found, key=self.position.__getitem__)
+
+    def places(self, members: Collection[Step]) -> list[tuple[int, list[Step], list[Step]]]:
+        """Where the members could all run: before which position, and which steps then go just before and just after.
+
+        Those that move the fewest come first.
+        """
+        own = [self.position[member] for member in members]
+        needed = [self.position[s] + 1 for member in members for s in self._earlier(member) if s not in members]
+        needing = [self.position[s] for member in members for s in self._later(member) if s not in members]
+        found = []
+        for place in dict.fromkeys((max([min(own), *needed]), min([max(own), *needing]))):
+            before = self._dragged(members, self._earlier, place.__le__)
+            after = self._dragged(members, self._later, place.__gt__)
+            if before is not None and after is not None:
+                found.append((place, before, after))
+        return sorted(found, key=lambda each: len(each[1]) + len(each[2]))
+
+    def orders(self, members: Collection[Step], merged: Step) -> Iterator[list[Step]]:
+        for place, before, after in self.places(members):
+            gone = {*members, *before, *after}
+            head, tail = ([s for s in part if s not in gone] for part in (self.steps[:place], self.steps[place:]))
+            yield [*head, *before, merged, *after, *tail]
+
+    def is_intact(self, array: Array, step: Step) -> bool:
+        """Whether nothing may have overwritten the array by the time of that step."""
+        written = self.position[array.writer] if array.writer else -1
+        others = (each.writer for each in array.memory if each.writer and each.writer.changes_memory)
+        return not any(written < self.position[other] < self.position[step] for other in others)
+
+    def replace(self, replaced: Sequence[tuple[Collection[Step], Step | None]], steps: list[Step]) -> None:
+        """Takes that order, in which each new step stands for some old ones."""
+        for members, merged in replaced:
+            for member in members:
+                for array in member.reads:
+                    array.readers.remove(member)
+                for array in member.writes:
+                    array.writer = None
+            _pass_edges_on(members, merged)
+            if merged:
+                for array in merged.reads:
+                    array.readers.append(merged)
+                for array in merged.writes:
+                    array.writer = merged
+        self._set(steps)
+
+
+def _pass_edges_on(members: Collection[Step], merged: Step | None) -> None:
+    """Where nothing stands for the members, what came before them comes before what came after."""
+
+    def outside(steps: Iterable[Step]) -> list[Step]:
+        return list(dict.fromkeys(step for step in steps if step not in members))
+
+    earlier = outside(step for member in members for step in member.follows)
+    later = outside(step for member in members for step in member.precedes)
+    if merged:
+        merged.follows, merged.precedes = earlier, later
+    for step in earlier:
+        step.precedes = outside([*step.precedes, *([merged] if merged else later)])
+    for step in later:
+        step.follows = outside([*step.follows, *([merged] if merged else earlier)])

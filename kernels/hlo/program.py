@@ -1,0 +1,177 @@
+"""A view of a module's message, with its instructions linked and their types in NumPy's terms."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.walking import walk
+
+TUPLE = 13
+_NAMES = dict(enumerate(("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"), 1))
+_NAMES |= {10: "float16", 11: "float32", 12: "float64", 15: "complex64", 16: "bfloat16", 18: "complex128"}
+_DTYPES = {number: jnp.dtype(name) for number, name in (_NAMES | {19: "float8_e5m2", 20: "float8_e4m3fn"}).items()}
+_OPAQUE = np.dtype("V1")  # Tokens, and the narrow types that no kernel of ours takes.
+_LITERALS = {"bool": "pred", "uint8": "u8", "int8": "s8", "int16": "s16", "int32": "s32", "int64": "s64"}
+_LITERALS |= {"uint16": "u16", "uint32": "u32", "uint64": "u64"}
+_LITERALS |= {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+Index = tuple[int, ...]  # Of an array within nested tuples.
+
+
+class Type(NamedTuple):
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    order: tuple[int, ...]  # The dimensions as they lie in memory, outermost first.
+    space: int = 0
+
+    @classmethod
+    def of(cls, shape: Any) -> "Type":
+        dtype = _OPAQUE if any(shape.dynamic) else _DTYPES.get(shape.element_type, _OPAQUE)
+        order = tuple(shape.layout.minor_to_major)[::-1] or tuple(range(len(shape.dimensions)))
+        return cls(dtype, tuple(shape.dimensions), order, shape.layout.memory_space)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        inside = [self.order[self.order.index(axis) + 1 :] for axis in range(len(self.shape))]
+        return tuple(math.prod(self.shape[axis] for axis in axes) for axes in inside)
+
+    def message(self) -> Any:
+        number = next(number for number, dtype in _DTYPES.items() if dtype == self.dtype)
+        layout = {"minor_to_major": self.order[::-1], "memory_space": self.space}
+        return messages.Shape(element_type=number, dimensions=self.shape, layout=layout)
+
+
+def leaves(shape: Any, index: Index = ()) -> Iterator[tuple[Index, Any]]:
+    if shape.element_type != TUPLE:
+        yield index, shape
+    for position, inner in enumerate(shape.tuple_shapes):
+        yield from leaves(inner, (*index, position))
+
+
+def local(number: int) -> int:
+    """The upper half of an instruction's id, where it is given, is its computation's."""
+    return number & 0xFFFFFFFF
+
+
+class Node:
+    """An instruction."""
+
+    def __init__(self, message: Any, owner: "Computation") -> None:
+        self.message, self.owner, self.opcode, self.id = message, owner, str(message.opcode), local(message.id)
+
+    def __repr__(self) -> str:
+        return self.message.name
+
+    @functools.cached_property
+    def operands(self) -> list["Node"]:
+        return [self.owner.nodes[local(number)] for number in self.message.operand_ids]
+
+    @functools.cached_property
+    def called(self) -> list["Computation"]:
+        return [self.owner.program.computations[number] for number in self.message.called_ids]
+
+    @functools.cached_property
+    def type(self) -> Type:
+        return Type.of(self.message.shape)
+
+    @property
+    def number(self) -> Any:
+        """That of a constant with one element, or None."""
+        if self.opcode != "constant" or self.type.size != 1 or self.type.dtype.name not in _LITERALS:
+            return None
+        held = getattr(self.message.literal, _LITERALS[self.type.dtype.name])
+        return np.frombuffer(held, self.type.dtype)[0].item() if isinstance(held, bytes) else held[0]
+
+    @property
+    def reinterprets(self) -> bool:
+        """Whether it takes its operand's bits as another dtype."""
+        return self.opcode in ("bitcast", "bitcast-convert") and self.type.dtype != self.operands[0].type.dtype
+
+    def behind(self, *opcodes: str) -> "Node":
+        """What it is made from, by any number of those operations on their first operands."""
+        node = self
+        while node.opcode in opcodes and not node.reinterprets:
+            node = node.operands[0]
+        return node
+
+    def cone(self, until: "Node | None" = None) -> list["Node"]:
+        """It and all that it needs, each after its operands."""
+        return walk([self], lambda node: () if node is until else node.operands)
+
+
+class Computation:
+    def __init__(self, message: Any, program: "Program") -> None:
+        self.message, self.program = message, program
+
+    @functools.cached_property
+    def nodes(self) -> dict[int, Node]:
+        """Each after its operands."""
+        return {local(each.id): Node(each, self) for each in self.message.instructions}
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[local(self.message.root_id)]
+
+    @property
+    def results(self) -> list[Node]:
+        return self.root.operands if self.root.opcode == "tuple" else [self.root]
+
+    def result_at(self, index: Index) -> Node:
+        """The instruction that gives that array. One such as an argmax gives several."""
+        node = self.root
+        for position in index:
+            node = node.operands[position] if node.opcode == "tuple" else node
+        return node
+
+    def with_opcode(self, *opcodes: str) -> list[Node]:
+        return [node for node in self.nodes.values() if node.opcode in opcodes]
+
+    @property
+    def in_order(self) -> list[Node]:
+        return [self.nodes[local(number)] for number in self.program.sequences[self.message.id].ids]
+
+
+class Program:
+    def __init__(self, serialized: bytes) -> None:
+        self.message = messages.Module.FromString(serialized)
+        self.computations = {each.id: Computation(each, self) for each in self.message.computations}
+        self.sequences = {entry.computation_id: entry.sequence for entry in self.message.schedule.entries}
+        self.entry = self.computations[self.message.entry_id]
+
+    def launching(self) -> dict[Computation, Node | None]:
+        """The computations whose instructions are launched one by one, each with an instruction that calls it."""
+        found: dict[Computation, Node | None] = {self.entry: None}
+        pending = [self.entry]
+        while pending:
+            for caller in pending.pop().with_opcode("while", "conditional", "call"):
+                pending += [called for called in caller.called if called not in found]
+                found |= dict.fromkeys(caller.called, caller)
+        return found
+
+    def config(self, node: Node) -> bytes:
+        """Its back end's configuration, which newer versions keep in a table."""
+        payload = node.message.payload
+        if payload.HasField("id"):
+            return self.message.payloads[payload.id]
+        return payload.value or node.message.backend_config
+
+    def stack(self, node: Node) -> Iterator[tuple[str, int]]:
+        """The files and lines where it was traced, innermost first."""
+        stacks, number = self.message.stacks, node.message.metadata.stack_frame_id
+        while 0 < number <= len(stacks.frames):
+            frame = stacks.frames[number - 1]
+            location = stacks.locations[frame.location_id - 1]
+            yield stacks.files[location.file_id - 1], location.line
+            number = frame.parent_id if frame.parent_id < number else 0

@@ -1,0 +1,144 @@
+"""The one description of an array that a primitive reads or writes.
+
+Every array has the call's rank, with size 1 where it broadcasts. A derivative has its array's name after a `d`.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from fusednorm.kernels.ir.values import Load, Pieces, Value
+
+Shape = tuple[int, ...]
+Arrays = dict[str, jax.Array]
+# A scalar has at most one number for each row. A statistic is one that a forward saves for its backward's kernels.
+Role = Literal["activation", "parameter", "scalar", "statistic"]
+
+
+class Window(NamedTuple):
+    """The slice of a larger array that an operand is, as Q is of a fused QKV projection."""
+
+    axis: int
+    start: int
+    size: int
+    whole: int
+
+
+class Move(NamedTuple):
+    """An offset that a kernel finds as it runs, as XLA finds that of a dynamic slice."""
+
+    counter: Any  # The integer that it depends on: in a kernel, its name.
+    sign: int
+    offset: int
+    wrap: int  # Added to a negative place.
+    last: int  # The place is clamped to it, and to 0.
+    stride: int
+
+
+class Layout(NamedTuple):
+    """Where an operand lies in an array of any shape, in elements."""
+
+    strides: Shape  # For each of the call's axes.
+    start: int
+    size: int  # Of the array.
+    moves: tuple[Move, ...] = ()
+    slab: int = 0  # Of a sum over rows: the stride between its partial sums.
+    slabs: int = 0  # How many there must be, if that is fixed.
+    slabs_last: bool = False  # The other strides are then still to be multiplied by their number.
+    reduction: str = "sum"  # Or "max", of which the slabs hold partial results in the same way.
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: Shape = ()  # Of one piece, on one device. A primitive leaves it out, since `vmap` and sharding change it.
+    role: Role = "activation"  # Shapes can't tell: a scale may be per token, and x a single row.
+    broadcast: tuple[int, ...] = ()  # Of a result: the axes where it has size 1, which a gradient is summed over.
+    gradient_of: str | None = None
+    pieces: int = 1  # Of the last axis.
+    interleaved: int = 1  # So many pieces take turns, column by column, before the next ones start.
+    window: Window | None = None
+    repeated: int = 1  # So many adjacent columns share each stored number.
+    layout: Layout | None = None  # Without one, it is an array of its own shape.
+
+    @property
+    def is_activation(self) -> bool:
+        return self.role == "activation"
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.role == "parameter"
+
+    @property
+    def is_wide(self) -> bool:
+        return self.is_activation or self.is_parameter
+
+    @property
+    def is_statistic(self) -> bool:
+        return self.role == "statistic"
+
+    @property
+    def column_bytes(self) -> int:
+        """What a kernel moves of it for each column of a piece."""
+        return self.pieces * self.dtype.itemsize if self.is_wide else 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.pieces // self.repeated * self.dtype.itemsize
+
+    @property
+    def loads(self) -> Pieces:
+        return tuple(Value("load", attribute=Load(self.name, i, self.dtype, self.is_wide)) for i in range(self.pieces))
+
+    @property
+    def stored_shape(self) -> Shape:
+        """That of the array."""
+        if self.layout:
+            return (self.layout.size,)
+        shape = [*self.shape[:-1], self.shape[-1] * self.pieces // self.repeated]
+        if self.window:
+            shape[self.window.axis] = self.window.whole
+        return tuple(shape)
+
+    def stored_in(self, stored_shape: Shape) -> "Operand":
+        shape = list(stored_shape)
+        if self.window:
+            shape[self.window.axis] = self.window.size
+        return self._replace(shape=(*shape[:-1], shape[-1] // self.pieces))
+
+    def within(self, full: Shape) -> "Operand":
+        return self._replace(shape=tuple(1 if axis in self.broadcast else size for axis, size in enumerate(full)))
+
+    def summed_axes(self, row_axes: tuple[int, ...]) -> tuple[int, ...]:
+        """Of a result. A scalar's formula has the sum along the row in it already."""
+        return tuple(axis for axis in self.broadcast if self.is_wide or axis not in row_axes)
+
+    def gradient(self) -> "Operand":
+        return self._replace(name=f"d{self.name}", gradient_of=self.name, window=None)
+
+    def sliced(self, array: jax.Array) -> jax.Array:
+        if self.window is None:
+            return array
+        axis, start, size, _ = self.window
+        return jax.lax.slice_in_dim(array, start, start + size, axis=axis)
+
+
+def stored(operands: Iterable[Operand]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(operand.stored_shape, operand.dtype) for operand in operands]
+
+
+def full_shape(shapes: Iterable[Shape]) -> Shape:
+    """The broadcast of shapes of one rank. Unlike NumPy's, it takes symbolic sizes."""
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes, strict=True))
+
+
+def unit_axes(shape: Shape) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(shape) if size == 1)
+
+
+def shifted(axes: tuple[int, ...], position: int) -> tuple[int, ...]:
+    """Once an axis is inserted at that position."""
+    return tuple(axis + (axis >= position) for axis in axes)

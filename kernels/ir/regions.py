@@ -1,0 +1,94 @@
+"""A region is what one kernel computes: at least one norm, and its neighbours. A plain norm is a small region."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from fusednorm.kernels.ir.operands import Operand, Role
+from fusednorm.kernels.ir.values import Pieces, Statistics, Value, apply, placeholder, rewrite
+
+_PLAIN_ROLES: dict[str, Role] = {"scale": "parameter", "bias": "parameter", "epsilon": "scalar"}
+
+
+class PlainNorm(NamedTuple):
+    """The options of `layer_norm` and its kin. Their arrays have fixed names, which Pallas and tuning files go by:
+
+        forward    x, residual?, scale?, bias?, epsilon?   ->  y, total?
+        backward   x, scale?, epsilon?, dy, dtotal?        ->  dx?, dresidual?, dscale?, dbias?, depsilon?
+
+    `total` is x + residual. In the backward, `x` is whatever was normalized: the total, if there is one. An activation
+    makes it read the bias too.
+    """
+
+    center: bool  # LayerNorm subtracts the mean, RMSNorm does not.
+    epsilon: float = 1e-6  # Unless it is an operand.
+    use_fast_variance: bool = True
+    promote_stats: bool = True
+    scale_offset: float = 0.0
+    round_before_scale: bool = False
+    is_grouped: bool = False  # Only for the name.
+    activation: Value | None = None  # Of y, in terms of a placeholder.
+
+    @property
+    def name(self) -> str:
+        return "group_norm" if self.is_grouped else "layer_norm" if self.center else "rms_norm"
+
+    def native_dtype(self, normalized: np.dtype) -> np.dtype | None:
+        """What the forward's rows are summed in, if not the compute dtype. Only 16-bit floats have such a mode."""
+        return normalized if not self.promote_stats and normalized.name in ("bfloat16", "float16") else None
+
+    def formulas(self, given: dict[str, Pieces], dtypes: dict[str, np.dtype]) -> dict[str, Pieces]:
+        """y and the total, from the operands' pieces. `dtypes` has x's and the results'."""
+        x = given["x"]
+        if "residual" in given:
+            x = tuple(
+                apply("round", a + b, attribute=dtypes["total"]) for a, b in zip(x, given["residual"], strict=True)
+            )
+        how = Statistics(self.center, self.use_fast_variance, self.native_dtype(dtypes.get("total", dtypes["x"])))
+        norm = apply("norm", given["epsilon"][0] if "epsilon" in given else self.epsilon, *x, attribute=how)
+
+        def finished(index: int) -> Value:
+            y = apply("standardized", norm, x[index])
+            if self.round_before_scale:
+                y = apply("round_forward", y, attribute=dtypes["y"])
+            if "scale" in given:
+                scale = given["scale"][index]
+                y *= scale + self.scale_offset if self.scale_offset else scale
+            y = y + given["bias"][index] if "bias" in given else y
+            return y if self.activation is None else rewrite([self.activation], {placeholder(0): y})[self.activation]
+
+        return {"y": tuple(map(finished, range(len(x)))), "total": x}
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    name: str  # An identifier, for kernels and profiles.
+    outputs: tuple[tuple[Operand, Pieces], ...]
+    plain: PlainNorm | None = None
+    direction: str = ""  # Of one that is merged from XLA's kernels: "forward" or "backward".
+
+    @property
+    def is_merged(self) -> bool:
+        """Its outputs are then its call's results, and that call's kind says only whether programs are persistent."""
+        return bool(self.direction)
+
+    @property
+    def formulas(self) -> dict[str, Pieces]:
+        return {operand.name: pieces for operand, pieces in self.outputs}
+
+    def as_saved(self, output: Operand) -> Operand:
+        """An output, as the operand that a derivative reads instead of working it out again."""
+        return output._replace(name="x") if self.plain and output.name == "total" else output
+
+
+def plain_operand(name: str, dtype: np.dtype) -> Operand:
+    return Operand(name, dtype, role=_PLAIN_ROLES.get(name, "activation"))
+
+
+@functools.lru_cache(maxsize=256)
+def plain_region(norm: PlainNorm, operands: tuple[Operand, ...], results: tuple[Operand, ...]) -> Region:
+    dtypes = {operand.name: operand.dtype for operand in operands + results}
+    formulas = norm.formulas({operand.name: operand.loads for operand in operands}, dtypes)
+    return Region(norm.name, tuple((result, formulas[result.name]) for result in results), norm)

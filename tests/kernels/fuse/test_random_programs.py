@@ -1,0 +1,54 @@
+"""Random operations beside a norm: the pass never makes a program worse, and never changes its values."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from fusednorm import fuse
+from fusednorm.kernels import offline
+from tests.backends import HAS_GPU
+from tests.kernels.fuse import support
+from tests.kernels.fuse.programs import Program
+
+pytestmark = support.MARKS
+
+
+def drawn(quick, slow):
+    marks = {seed: [pytest.mark.versions] * (seed == quick[0]) for seed in quick} | dict.fromkeys(
+        slow, pytest.mark.slow
+    )
+    cases = [pytest.param(seed, id=f"{seed}: {Program.drawn(seed)}", marks=marks[seed]) for seed in marks]
+    return pytest.mark.parametrize("seed", cases)
+
+
+# Each of these merges something, and together they have every norm, stacking and sharding.
+@pytest.mark.machine_code
+@drawn(quick=(4, 7), slow=(0, 1, 3, 5, 8, 13, 14, 16, 19, 21, 22, 23))
+@pytest.mark.sweep
+def test_the_values_are_the_unfused_ones(seed):
+    program = Program.drawn(seed)
+    types = program.types((2, 128, 32) if seed % 2 else (4, 24, 64), jnp.float32, support.SMALL_GPU)
+    assert support.run_both(program.step, *program.arrays(types), types=types, bound=1e-4, **program.options)
+
+
+@drawn(quick=(1,), slow=range(2, 18))
+@pytest.mark.sweep
+def test_never_worse(seed):
+    program = Program.drawn(seed)
+    support.counts(program.step, *program.types((8, 1024, 1024), jnp.bfloat16), **program.options)
+
+
+if HAS_GPU:
+
+    @pytest.mark.parametrize("seed", range(24), ids="triton-gpu-{}".format)
+    def test_on_the_gpu(seed, monkeypatch):
+        monkeypatch.setenv("FUSEDNORM_IMPLEMENTATION", "triton")  # Or a small call may be left to XLA.
+        monkeypatch.setattr(offline, "devices", lambda gpu: jax.devices("cpu"))
+        drawn = Program.drawn(seed)
+        program = Program(drawn.steps, "none", drawn.stacking, drawn.remat, drawn.trains, drawn.donates)
+        arrays = program.arrays(program.types((8, 1024, 256), jnp.float32))
+        with jax.default_matmul_precision("highest"):
+            found, wanted = (
+                jax.jit(program.step(wrap), **program.options)(*arrays) for wrap in (fuse, support.as_it_is)
+            )
+        support.assert_close(found, wanted, 1e-3)
