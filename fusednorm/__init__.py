@@ -7,7 +7,7 @@ from fusednorm.flax_layers.fusing import fuse_norms
 from fusednorm.flax_layers.linen import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm
 from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from fusednorm.kernels.api.fusing import fuse
-from fusednorm.kernels.api.reporting import report
+from fusednorm.kernels.api.reporting import eval_shape, report
 
 __all__ = [
     "FusedGroupNorm",
@@ -16,6 +16,7 @@ __all__ = [
     "add_layer_norm",
     "add_rms_norm",
     "cast_params",
+    "eval_shape",
     "fuse",
     "fuse_norms",
     "group_norm",
@@ -24,7 +25,7 @@ __all__ = [
     "rms_norm",
 ]
 
-# Pickles name a function or a class by its module, so those that a release had stay importable.
+# A pickled model names its functions and classes by their modules, so those that a release had stay importable.
 for _released, _now in {
     "flax_layers.fusing_linen": "flax_layers.fusing.linen",
     "flax_layers.swapping": "flax_layers.fusing.swapping",

@@ -1,26 +1,26 @@
 """`fuse`."""
 
-import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 import jax
 import numpy as np
 
-from fusednorm.kernels import fusion
+from fusednorm.kernels import backends, compat
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
+from fusednorm.kernels.backends import choice
 from fusednorm.kernels.fuse import marking
+from fusednorm.kernels.fuse.running import primitive
 from fusednorm.kernels.ir import device
-from fusednorm.kernels.ir.spec import XLA_SCOPE
-from fusednorm.kernels.tracing import wrapping
+from fusednorm.kernels.tracing import calls, wrapping
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _NO_FUNCTION: Any = object()
-_have_run: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_OLD_JAX = f"fuse needs JAX 0.11 or newer, and this is {jax.__version__}. Upgrade JAX, or use fuse_norms or the layers"
+_NO_JIT = "fuse changes only a program that is compiled. Put it inside jax.jit"
 
 
 @overload
@@ -37,10 +37,9 @@ def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret
     Results and derivatives equal `fn`'s up to rounding. Put it inside `jit`, round a model, a loss or a whole step.
 
     Args:
-        fn: Any function that JAX can trace. Arrays are traced, and other arguments stay as they are. An NNX or
-            Equinox model gives a model with the same parameters.
-        implementation: "triton" runs every region that has a kernel, whatever its gain. "xla" fuses nothing.
-        interpret: Run every such region's source on the CPU, slowly, with its memory accesses checked.
+        fn: Any function that JAX can trace. An NNX or Equinox model gives a model with the same parameters.
+        implementation: "triton" makes every merge that is legal, whatever its gain. "xla" makes none.
+        interpret: Run the program that "triton" gives for an H100 on the CPU, slowly. It needs the `cost` extra.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -62,17 +61,21 @@ def fuse(fn: Any = _NO_FUNCTION, *, implementation: str | None = None, interpret
 
 @dataclasses.dataclass(frozen=True)
 class _Fuser:
+    """Runs the calls of a wrapped function. A pickled model holds one, by this name."""
+
     implementation: str | None
     interpret: bool
 
-    def __call__(self, wrapper: Any, fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def __call__(self, fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         spec = run_spec((), np.dtype("float32"), self.implementation, self.interpret)
-        if marking.can_mark(spec) and marking.stamp(fn, spec):
+        if spec.needs_kernel and not compat.HAS_HOOK:
+            raise backends.UnsupportedError(f"{_OLD_JAX}. Without implementation and interpret, fn runs as it is.")
+        is_apart = spec.needs_kernel and spec.interpret
+        if compat.HAS_HOOK and not is_apart and marking.stamp(fn, spec):
             return marking.call(fn, args, kwargs, spec)
-        if id(wrapper) in _have_run and not spec.needs_kernel and device.target() is None:
-            return fn(*args, **kwargs)  # The first call gave any warnings, and here there is nothing to gain.
-        with jax.named_scope(XLA_SCOPE) if self.implementation == "xla" else contextlib.nullcontext():
-            result, found = fusion.call(fn, args, kwargs, spec)
-        fusion.announce(fn, found)
-        _have_run[id(wrapper)] = wrapper
-        return result
+        if spec.needs_kernel:
+            run = functools.partial(primitive.run, spec=spec, name=marking.name_of(fn))
+            return calls.through_jaxpr(fn, args, kwargs, run)
+        if not choice.wants_xla(spec) and device.target() is not None:
+            backends.warn_once(f"fuse is calling its function unfused: {_NO_JIT if compat.HAS_HOOK else _OLD_JAX}.")
+        return fn(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`report`."""
+"""`report`, and `eval_shape` for its arguments."""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +10,18 @@ import numpy as np
 from fusednorm.kernels.api import validation
 from fusednorm.kernels.api.normalize import run_spec
 from fusednorm.kernels.ir.device import GPUS
+from fusednorm.kernels.offline import attention
 from fusednorm.kernels.report import comparing
 from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.tracing import wrapping
+
+attention.add_recipe_to_jaxs_error()
+
+
+def eval_shape(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """`jax.eval_shape`, for a function that may use cuDNN's attention, which JAX can't trace with no GPU."""
+    with attention.standing_in():
+        return jax.eval_shape(fn, *args, **kwargs)
 
 
 def _name(fn: Any) -> str:

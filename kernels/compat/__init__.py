@@ -66,6 +66,12 @@ def cudnn_attention() -> Any:
     return None
 
 
+def refill(deleted: Any, values: Any, place: Any) -> None:
+    """Makes a deleted array hold those values again. `place` is its format, or its sharding if it was not committed."""
+    with jax.default_device(min(getattr(place, "sharding", place).device_set, key=lambda device: device.id)):
+        deleted._replace_with(jax.device_put(values, place if hasattr(place, "layout") else None))
+
+
 def cupti() -> Any:
     """JAX's CUPTI binding. The public wrapper takes only JAX functions, and warms the cache first."""
     from jax._src.lib import mosaic_gpu

@@ -17,7 +17,7 @@ _OURS = "fusednorm_wraps"
 Amend = Callable[[bytes, str], contextlib.AbstractContextManager[tuple[bytes, str]]]
 
 
-def _wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Has `around` called in place of that function, and given it. Doing so again changes nothing."""
     inner = getattr(owner, name)
     if not hasattr(inner, _OURS):
@@ -56,7 +56,7 @@ def amend_profiles(note: str, amend: Amend) -> None:
     with contextlib.suppress(ImportError, AttributeError):  # Then XLA gets the profile as it is.
         from jax._src import compiler
 
-        _wrap(compiler, "backend_compile_and_load", compile_program)
+        wrap(compiler, "backend_compile_and_load", compile_program)
 
 
 def withhold_from_cache(is_withheld: Callable[[bytes], bool]) -> None:
@@ -69,6 +69,6 @@ def withhold_from_cache(is_withheld: Callable[[bytes], bool]) -> None:
     try:
         from jax._src import compilation_cache
 
-        _wrap(compilation_cache, "put_executable_and_time", put)
+        wrap(compilation_cache, "put_executable_and_time", put)
     except (ImportError, AttributeError):  # The public way withholds every later program too.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)

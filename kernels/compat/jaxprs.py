@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax.interpreters import partial_eval
 
 # The primitives whose jaxprs are simply run, and have no rules of the user's.
 PLAIN_CALLS = ("jit", "scan", "while", "cond", "remat2", "checkpoint", "shard_map", "closed_call")
+_CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
 
 
 def is_jaxpr(value: Any) -> bool:
@@ -76,18 +77,9 @@ def with_scopes(equation: JaxprEqn, scopes: Iterable[str]) -> JaxprEqn:
     return equation.replace(source_info=equation.source_info.replace(name_stack=names))
 
 
-def without_scopes(equation: JaxprEqn) -> JaxprEqn:
-    return equation.replace(source_info=equation.source_info.replace(name_stack=source_info_util.new_name_stack()))
-
-
 def on_dead_results(primitive: Any, rule: Callable[[list[bool], JaxprEqn], Any]) -> None:
     """JAX 0.12 passes one more argument before the equation."""
     partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
-
-
-def is_to_be_transposed(array: Any) -> bool:
-    """Only `linear_transpose` and the like hand a function the tracers of partial evaluation."""
-    return type(array).__name__ == "JaxprTracer"
 
 
 def _names(equation: JaxprEqn, kind: str) -> list[str]:
@@ -115,10 +107,48 @@ def is_backward(equation: JaxprEqn) -> bool:
     return "transpose" in transforms_of(equation)
 
 
-def has_backward(jaxpr: Any) -> bool:
-    equations = opened(jaxpr).eqns
-    inner = (each for equation in equations for each in jaxprs_in_params(equation.params))
-    return any(map(is_backward, equations)) or any(map(has_backward, inner))
+def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """All of its equations, and those of the jaxprs inside it."""
+    for equation in opened(jaxpr).eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def first_callback(jaxpr: Any) -> str | None:
+    """The first operation that calls back to Python, and where it is."""
+    for each in equations(jaxpr):
+        if each.primitive.name in _CALLBACKS:
+            return f"{each.primitive} at {source_info_util.summarize(each.source_info)}"
+    return None
+
+
+def with_constants_first(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """The jaxpr with its constants as its first inputs, and those constants. They may be an outer trace's."""
+    if not jaxpr.consts:
+        return jaxpr, []
+    function = functools.partial(jax.core.eval_jaxpr, opened(jaxpr))
+    return jax.make_jaxpr(function)(list(jaxpr.consts), *jaxpr.in_avals), list(jaxpr.consts)
+
+
+def _is_key(array: Any) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def key_data_type(aval: Any) -> Any:
+    """The type of a random key's data. Any other type stays as it is."""
+    return jax.make_jaxpr(jax.random.key_data)(aval).out_avals[0] if _is_key(aval) else aval
+
+
+def on_key_data(function: Callable[..., list], avals: Sequence[Any]) -> Callable[..., list]:
+    """The function of arrays of those types, where it takes and gives each random key as that key's data."""
+
+    def on_data(*arrays: jax.Array) -> list[jax.Array]:
+        pairs = zip(arrays, avals, strict=True)
+        results = function(*(jax.random.wrap_key_data(a, impl=t.dtype._impl) if _is_key(t) else a for a, t in pairs))
+        return [jax.random.key_data(each) if _is_key(jax.typeof(each)) else each for each in results]
+
+    return on_data
 
 
 def jit_options(jaxpr: Any) -> tuple[dict[int, Any], set[int]]:
@@ -161,3 +191,13 @@ def traced_beside(equation: JaxprEqn, function: Callable[..., Any], avals: Seque
     sizes = {name: mesh.shape[name] for mesh in meshes for name in mesh.manual_axes}
     with equation.ctx.manager, _tracking_variation(avals):
         return jax.make_jaxpr(function, axis_env=list(sizes.items()))(*avals)
+
+
+@contextlib.contextmanager
+def as_in_shard_map(mesh: Any, avals: Sequence[Any]) -> Iterator[None]:
+    """Traces as inside the `shard_map` that made that mesh's axes manual, for arrays of those types."""
+    from jax._src.core import extend_axis_env_nd
+
+    sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+    with jax.sharding.use_abstract_mesh(mesh), extend_axis_env_nd(sizes), _tracking_variation(avals):
+        yield

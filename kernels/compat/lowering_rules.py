@@ -1,6 +1,7 @@
 """What a lowering rule needs to know and do. None of it imports a private module, as the reference uses it too."""
 
 import contextlib
+import contextvars
 import math
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.interpreters import mlir
+
+HOST_TARGET = "fusednorm_host"
+_host_functions: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("fusednorm_host", default=None)
 
 
 def is_export(ctx: mlir.LoweringRuleContext) -> bool:
@@ -36,15 +40,15 @@ def device_teams(ctx: mlir.LoweringRuleContext) -> np.ndarray:
     return np.moveaxis(devices, manual, range(len(manual))).reshape(math.prod(devices.shape[a] for a in manual), -1)
 
 
-def _keeping_f64(avals: Sequence[Any]) -> Any:
-    """Lowering, and a callback's thread, can come outside the user's `enable_x64` block."""
+def keeping_f64(avals: Sequence[Any]) -> Any:
+    """A context with f64 on if those types need it. Lowering can come outside the user's `enable_x64` block."""
     return jax.enable_x64(jax.config.jax_enable_x64 or any(aval.dtype == np.float64 for aval in avals))
 
 
 @contextlib.contextmanager
 def untyped(avals: Sequence[Any]) -> Iterator[None]:
     """Traces with no mesh."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), _keeping_f64(avals):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), keeping_f64(avals):
         yield
 
 
@@ -77,9 +81,9 @@ def bare_type(array: Any) -> jax.core.ShapedArray:
 def with_result_shardings(ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> list[Any]:
     """Tells XLA of the explicit shardings in the results' types."""
     shardings = [aval.sharding for aval in ctx.avals_out]
-    if not shardings[0].mesh.explicit_axes:
+    if not (shardings and shardings[0].mesh.explicit_axes):
         return list(values)
-    with jax.sharding.use_abstract_mesh(shardings[0].mesh), _keeping_f64(ctx.avals_out):
+    with jax.sharding.use_abstract_mesh(shardings[0].mesh), keeping_f64(ctx.avals_out):
         typed = ctx.replace(avals_in=ctx.avals_out, tokens_out=None)
         return list(mlir.lower_fun(lambda *arrays: jax.sharding.reshard(list(arrays), shardings))(typed, *values))
 
@@ -93,6 +97,11 @@ def lower_untyped(function: Callable[..., Any], ctx: mlir.LoweringRuleContext, v
     return with_result_shardings(ctx, results)
 
 
+def lower_as(function: Callable[..., Any], jaxpr: Any, ctx: mlir.LoweringRuleContext, values: Sequence[Any]) -> Any:
+    """Lowers `function` with the types of that jaxpr, whatever the caller's say."""
+    return mlir.lower_fun(function)(ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals), *values)
+
+
 def alias(call: Any, operand: int, result: int) -> None:
     """Gives a custom call's result its operand's memory. jax-triton's option would change the kernel's arguments."""
     place = f"output_tuple_indices = {[result] * (len(call.results) > 1)}, operand_index = {operand}"
@@ -102,9 +111,9 @@ def alias(call: Any, operand: int, result: int) -> None:
 
 def annotate(call: Any, name: str, text: str) -> None:
     """Leaves a note on an operation or a module, which shows in the compiled program."""
-    key, notes = "mhlo.frontend_attributes", {name: mlir.ir.StringAttr.get(text)}
+    key, notes = "mhlo.frontend_attributes", {name: mlir.ir.StringAttr.get(text, call.context)}
     others = {note.name: note.attr for note in call.attributes[key]} if key in call.attributes else {}
-    call.attributes[key] = mlir.ir.DictAttr.get(others | notes)
+    call.attributes[key] = mlir.ir.DictAttr.get(others | notes, call.context)
 
 
 def leave_in_key(text: str) -> None:
@@ -115,14 +124,28 @@ def leave_in_key(text: str) -> None:
     mlir.ir_constant(np.uint32(zlib.crc32(text.encode())))
 
 
+@contextlib.contextmanager
+def collecting_host_functions() -> Iterator[list[Any]]:
+    """Lowers each callback to a call of `HOST_TARGET`, whose configuration is its function's place in this list."""
+    token = _host_functions.set(found := list[Any]())
+    try:
+        yield found
+    finally:
+        _host_functions.reset(token)
+
+
 def emit_callback(ctx: mlir.LoweringRuleContext, function: Callable[..., Any], values: Sequence[Any]) -> Sequence[Any]:
+    if (collected := _host_functions.get()) is not None:
+        collected.append(function)
+        options: Any = {"backend_config": str(len(collected) - 1), "api_version": 2}
+        return jax.ffi.ffi_lowering(HOST_TARGET, **options)(ctx, *values)
     avals_in: Any = ctx.avals_in
     results, _, checked = mlir.emit_python_callback(
         ctx, function, None, values, avals_in, ctx.avals_out, has_side_effect=False, returns_token=False
     )
 
     def keep_f64(*arrays: np.ndarray) -> Any:
-        with _keeping_f64(ctx.avals_out):
+        with keeping_f64(ctx.avals_out):
             return checked(*arrays)
 
     ctx.module_context.host_callbacks[-1] = keep_f64

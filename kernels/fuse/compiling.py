@@ -11,18 +11,18 @@ from fusednorm.kernels.backends.machine_code import kernel_stats
 from fusednorm.kernels.backends.machine_code.kernel_stats import CompiledKernel
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.compat import lowering_rules
-from fusednorm.kernels.fuse.merged import Build, Verdict
+from fusednorm.kernels.fuse.decisions import Build, Verdict
 from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.hlo.program import Program
+from fusednorm.kernels.hlo.traffic import SHARE_NOTE
 from fusednorm.kernels.ir.operands import stored
 
 _KEPT = 256
 
 
-class Compiled(NamedTuple):
+class _Compiled(NamedTuple):
     instruction: Any  # With no operands, name or shape as yet.
-    kernel: CompiledKernel
-    arithmetic_share: float
+    verdict: Verdict
 
 
 def _described(launch: Launch, ptx: str, shared_bytes: int) -> CompiledKernel:
@@ -37,7 +37,7 @@ def _described(launch: Launch, ptx: str, shared_bytes: int) -> CompiledKernel:
         return inspection.described(launch, cubin, shared_bytes)
 
 
-def _compiled(launch: Launch) -> Compiled:
+def _compiled(launch: Launch) -> _Compiled:
     from fusednorm.kernels.backends.triton import toolchain  # Late, as it imports Triton.
 
     gpu, operands = launch.call.gpu, launch.inputs + launch.extras
@@ -45,24 +45,28 @@ def _compiled(launch: Launch) -> Compiled:
         function = jax.jit(functools.partial(toolchain.launch_on_gpu, launch, gpu), keep_unused=True)
         lowered = function.trace(*stored(operands)).lower(lowering_platforms=("cuda",))
         program = Program(lowered.compiler_ir("hlo").as_serialized_hlo_module_proto())
-    (call,) = (node for each in program.computations.values() for node in each.with_opcode("custom-call"))
+    (call,) = (node for node in program.nodes() if node.opcode == "custom-call")
     instruction = call.message
-    instruction.backend_config = program.config(call)
+    instruction.backend_config = call.config
     for field in ("payload", "shape", "metadata", "constrain_layout", "operand_layouts", "attributes", "aliases"):
         instruction.ClearField(field)
     payload = messages.TritonPayload.FromString(zlib.decompress(lowering_rules.payload(lowered))).call.kernel
     kernel = _described(launch, payload.ptx, payload.shared_bytes)
     fits = kernel.shared_bytes <= gpu.shared_memory
-    return Compiled(instruction, kernel, kernel_stats.analyse(kernel, gpu).arithmetic_share if fits else 0)
+    share = kernel_stats.analyse(kernel, gpu).arithmetic_share if fits else 0
+    messages.annotate(instruction, SHARE_NOTE, f"{share:.3f}")
+    return _Compiled(instruction, Verdict(fits, bool(kernel.spilled_bytes), share))
 
 
 @functools.lru_cache(maxsize=_KEPT)
-def compiled(build: Build) -> list[Compiled]:
+def _launches_of(build: Build) -> list[_Compiled]:
     return list(map(_compiled, build.launches))
 
 
+def calls_of(build: Build) -> list[Any]:
+    return [each.instruction for each in _launches_of(build)]
+
+
 def verdict(build: Build) -> Verdict:
-    gpu, kernels = build.call.gpu, [each.kernel for each in compiled(build)]
-    if any(kernel.spilled_bytes or kernel.shared_bytes > gpu.shared_memory for kernel in kernels):
-        return Verdict(spills=True)
-    return Verdict(False, max(each.arithmetic_share for each in compiled(build)))
+    fits, spills, shares = zip(*(each.verdict for each in _launches_of(build)), strict=True)
+    return Verdict(all(fits), any(spills), max(shares))

@@ -4,26 +4,33 @@ import dataclasses
 import hashlib
 import os
 import threading
+import uuid
 import warnings
 from typing import Any
 
+import jax
+
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.triton import support
-from fusednorm.kernels.compat import compiler
-from fusednorm.kernels.fuse import passing, profiles
-from fusednorm.kernels.fuse.passing import Target
+from fusednorm.kernels.compat import compiler, lowering_rules
+from fusednorm.kernels.fuse import profiles, records
+from fusednorm.kernels.fuse.applying import apply
+from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.decisions import Target
+from fusednorm.kernels.fuse.verifying import verify
 from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.gpus import model_of
-from fusednorm.kernels.ir.spec import Spec, logger
+from fusednorm.kernels.ir.spec import FORCED_SCOPE, Spec, logger
 
-STAMP = "fusednorm_stamp"
+STAMP, _TICKET = "fusednorm_stamp", "fusednorm_ticket"
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes.
 _OLDEST_FOR_TRITON = 80
 _lock = threading.Lock()
 _targets: dict[str, Target] = {}
+_awaited: dict[str, list[tuple[Program, Target]]] = {}  # By ticket: where `scheduled` waits for its program.
 _spoiled: set[bytes] = set()  # The fingerprints of the programs whose last compilation met a fault.
 
 
@@ -44,6 +51,7 @@ def stamp(found: Any, spec: Spec) -> str:
     Only now is the hook registered: that starts JAX's back ends, which must wait for `jax.distributed`.
     """
     gpu = device.planned_for(found)
+    spec = dataclasses.replace(spec, implementation=None, interpret=False)  # A program has one stamp for all its marks.
     target = Target(gpu, _memory_bytes(found), spec, tuning.trials())
     parts = gpu, target.memory_bytes, dataclasses.astuple(spec), tuning.fingerprint(gpu), tuning.code_version()
     text = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -58,22 +66,50 @@ def stamp(found: Any, spec: Spec) -> str:
     return text
 
 
+def scheduled(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> tuple[Program, Target]:
+    """What the pass would be given for a program under `fuse`. XLA stops there, so no cache can stand in for it."""
+    ticket, module = uuid.uuid4().hex, lowered.compiler_ir()
+    found = _awaited[ticket] = []
+    lowering_rules.annotate(module.operation, _TICKET, ticket)  # type: ignore[union-attr]
+    try:
+        lowered.compile(options)
+    except jax.errors.JaxRuntimeError:
+        if not found:
+            raise
+    finally:
+        del _awaited[ticket]
+    return found[0]
+
+
+def run_pass(program: Program, target: Target) -> bytes | None:
+    """The merged program, or None if nothing under `fuse` has a reduction."""
+    decisions = decide(program, target)
+    verify(program, decisions)
+    records.log(program, decisions.records)
+    return apply(program, decisions) if decisions.records else None
+
+
 def _transformed(serialized: bytes) -> bytes | None:
     if STAMP.encode() not in serialized:  # As in each of the autotuner's hundreds of small programs.
         return None
+    program = Program(serialized)
+    if (target := _targets.get(messages.attribute(program.message, STAMP) or "")) is None:
+        return None
+    if (waiting := _awaited.get(messages.attribute(program.message, _TICKET) or "")) is not None:
+        waiting.append((program, target))
+        raise InterruptedError("fusednorm needs only the schedule")
     try:
-        program = Program(serialized)
-        target = _targets.get(messages.attribute(program.message, STAMP) or "")
-        if target is None:
-            return None
         # With a broken installation the pass raises nothing and merges nothing. An old GPU is in the stamp.
         is_broken = target.gpu.compute_capability >= _OLDEST_FOR_TRITON and support.fault_on(target.gpu)
         _note_outcome(program.message, is_spoiled=bool(is_broken))
-        return passing.run(program, target)
+        return run_pass(program, target)
     except Exception as error:
-        _note_outcome(messages.Module.FromString(serialized), is_spoiled=True)
+        if FORCED_SCOPE.encode() in serialized:  # What is forced never falls back.
+            raise
+        _note_outcome(program.message, is_spoiled=True)
         report_fault(error)
-        return None
+        records.write_fault(program.message, error)
+        return program.message.SerializeToString()
 
 
 def _note_outcome(module: Any, is_spoiled: bool) -> None:
@@ -89,7 +125,7 @@ def _note_outcome(module: Any, is_spoiled: bool) -> None:
 
 def report_fault(error: Exception) -> None:
     """Logs and warns that the pass raised."""
-    logger.info("fuse: the pass failed", exc_info=error, extra={"fault": f"{type(error).__name__}: {error}"})
+    logger.info("fuse: the pass failed", exc_info=error)
     message = f"fuse left this program as it was, because of a fault: {type(error).__name__}: {str(error)[-300:]}"
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -12,14 +12,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from fusednorm.kernels import compat
+from fusednorm.kernels import backends, compat
 from fusednorm.kernels.backends import choice
+from fusednorm.kernels.backends.triton import support
 from fusednorm.kernels.compat import jaxprs, lowering_rules
 from fusednorm.kernels.ir import device
-from fusednorm.kernels.ir.spec import SCOPE, XLA_SCOPE, Spec
+from fusednorm.kernels.ir.spec import FORCED_SCOPE, SCOPE, XLA_SCOPE, Spec
 
 _NOT_EXPORTED = (
     "jax.export leaves fuse({}) unfused: an exported program holds no kernels of ours, so that it runs without "
@@ -32,16 +33,30 @@ class _Mark(NamedTuple):
     function: str
 
 
+def _lower_elsewhere(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Sequence[Any]:
+    _unless_forced(mark, "kernels need a CUDA GPU, or interpret=True to run on the CPU")
+    return [x]
+
+
+def _unless_forced(mark: _Mark, obstacle: str | None) -> None:
+    if obstacle and mark.spec.needs_kernel:
+        backends.settle_for_reference(mark.spec, f"fuse({mark.function})", obstacle)
+
+
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Sequence[Any]:
     module, wants_xla = ctx.module_context.module.operation, choice.wants_xla(mark.spec)
     if lowering_rules.is_export(ctx):
+        _unless_forced(mark, "an exported program can't hold kernels")
         if not wants_xla:
             warnings.warn(_NOT_EXPORTED.format(mark.function), RuntimeWarning, stacklevel=1)
         return [x]
     if (found := device.target(lowering_rules.client(ctx))) is None:
+        _unless_forced(mark, "there is no GPU to compile for; lower under jax.default_device(gpu)")
         return [x]
+    if mark.spec.needs_kernel:
+        _unless_forced(mark, support.fault_on(device.planned_for(found)))
     # So that two programs that differ only in what is marked, or in where a mark ends, get different keys.
-    digest = hashlib.sha256(repr((mark.function, wants_xla)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((mark.function, _scope(mark.spec))).encode()).hexdigest()
     lowering_rules.annotate(module, f"fusednorm_mark_{digest[:12]}", "")
     lowering_rules.leave_in_key(digest)
     if not wants_xla:
@@ -57,7 +72,7 @@ def _identity(name: str) -> Primitive:
     primitive.def_abstract_eval(lambda x, mark: x)
     batching.defvectorized(primitive)
     compat.declare_linear_to_jet(primitive)
-    mlir.register_lowering(primitive, lambda ctx, x, mark: [x])
+    mlir.register_lowering(primitive, _lower_elsewhere)
     mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
     return primitive
 
@@ -75,17 +90,19 @@ ad.primitive_transposes[_stamp_of_result] = _transposed
 jaxprs.on_dead_results(_stamp, lambda used, equation: ([True], equation))
 
 
-def _mark(function: Callable[..., Any], spec: Spec) -> _Mark:
-    return _Mark(spec, getattr(function, "__qualname__", type(function).__name__))
+def name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
 
 
-def can_mark(spec: Spec) -> bool:
-    return compat.HAS_HOOK and not spec.needs_kernel
+def _scope(spec: Spec) -> str:
+    if choice.wants_xla(spec):
+        return XLA_SCOPE
+    return f"{FORCED_SCOPE}/{SCOPE}" if spec.needs_kernel else SCOPE
 
 
 def stamp(function: Callable[..., Any], spec: Spec) -> bool:
-    """Whether there is a program to stamp, as under `jit`."""
-    return isinstance(_stamp.bind(False, mark=_mark(function, spec)), jax.core.Tracer)
+    """Stamps the program that is being traced, and says whether there is one, as there is under `jit`."""
+    return isinstance(_stamp.bind(False, mark=_Mark(spec, name_of(function))), jax.core.Tracer)
 
 
 def _stamped(result: Any, mark: _Mark, done: dict[int, Any]) -> Any:
@@ -116,10 +133,21 @@ def kept_if_forced(evaluate: Callable[..., Any], spec: Spec) -> Callable[..., An
 
 
 def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], spec: Spec) -> Any:
-    """The function's result, worked out under the mark. `stamp` comes first."""
-    with jax.named_scope(XLA_SCOPE if choice.wants_xla(spec) else SCOPE):
+    """The function's result, worked out under the mark. The caller has called `stamp`."""
+    with jax.named_scope(_scope(spec)):
         result = function(*args, **kwargs)
     given = {id(each): each for each in (*args, *kwargs.values())}
     with contextlib.suppress(TypeError, ValueError):  # Nothing says that the arguments are pytrees.
         given |= {id(leaf): leaf for leaf in jax.tree.leaves((args, kwargs))}
-    return _stamped(result, _mark(function, spec), given)
+    return _stamped(result, _Mark(spec, name_of(function)), given)
+
+
+def marked(jaxpr: Any, spec: Spec, name: str = "fn") -> Callable[..., list[jax.Array]]:
+    """A function of the jaxpr's inputs that stamps its program, and runs the jaxpr under the mark."""
+
+    def function(*arrays: jax.Array) -> list[jax.Array]:
+        _stamp.bind(False, mark=_Mark(spec, name))
+        with jax.named_scope(_scope(spec)):
+            return jaxpr_as_fun(jaxpr)(*arrays)
+
+    return function

@@ -1,1 +1,1 @@
-"""XLA's scheduled program: reading it, what may move in it, and writing it back. It knows nothing of norms."""
+"""XLA's program: its message, its buffers and their order, its counts, and edits to it. It knows nothing of norms."""

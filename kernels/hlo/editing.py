@@ -28,7 +28,7 @@ def _in_order(instructions: Mapping[int, Any], roots: Iterable[int]) -> list[Any
 
 
 class Editor:
-    """The program's own view stays as it was read until `finish`."""
+    """Makes a changed copy of a program's message."""
 
     def __init__(self, program: Program) -> None:
         self.program, self._serial = program, itertools.count()
@@ -94,8 +94,8 @@ class Editor:
         new.root_id = root_id
         self._computations[new.id], self._sequences[new.id] = new, [each.id for each in instructions]
 
-    def finish(self) -> bytes:
-        """Without the computations that nothing calls any more."""
+    def finish(self) -> Any:
+        """The new module's message, without the computations that nothing calls any more."""
 
         def called(number: int) -> Iterator[int]:
             return (each for instruction in self._computations[number].instructions for each in instruction.called_ids)
@@ -107,7 +107,7 @@ class Editor:
         module.schedule.ClearField("entries")
         for number in (number for number in live if number in self._sequences):
             module.schedule.entries.add(computation_id=number, sequence={"ids": self._sequences[number]})
-        return module.SerializeToString()
+        return module
 
 
 class Rewrite:
@@ -137,7 +137,7 @@ class Rewrite:
         self._results.setdefault(node.id, {})[index] = new_id
 
     def _renamed(self) -> dict[int, int]:
-        """A tuple that is used whole is built again."""
+        """The new id of each instruction that is gone. A tuple that is used whole is built again."""
         renamed = {number: results[()] for number, results in self._results.items() if () in results}
         for node in self._computation.with_opcode("get-tuple-element"):
             if new_id := self._results.get(node.operands[0].id, {}).get((node.message.tuple_index,)):
@@ -150,7 +150,7 @@ class Rewrite:
         return renamed
 
     def finish(self, control_edges: Mapping[int, Sequence[int]]) -> None:
-        """`control_edges` gives each launch's predecessors."""
+        """Hands the computation to the editor. `control_edges` gives each launch's predecessors."""
         renamed, root_id = self._renamed(), self._computation.message.root_id
         for instruction in self._instructions.values():
             instruction.operand_ids[:] = [renamed.get(local(number), number) for number in instruction.operand_ids]

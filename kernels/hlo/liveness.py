@@ -4,15 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fusednorm.kernels.hlo.program import Type
 from fusednorm.kernels.hlo.steps import Array, Step
-
-_HOST_SPACE = 5  # XLA's number for the host's memory, in a layout.
-
-
-def device_bytes(of_type: Type) -> int:
-    """What an array takes of the GPU's memory, which is nothing if it is offloaded."""
-    return 0 if of_type.space == _HOST_SPACE else of_type.nbytes
 
 
 class Span(NamedTuple):
@@ -45,7 +37,7 @@ def _offers(step: Step) -> Iterable[tuple[Array, Array]]:
 
 
 def _may_overwrite(step: Step, operand: Array) -> bool:
-    """As XLA's loop may, or its matmul if it only adds that operand to the product."""
+    """Whether XLA may give the operand's memory to a result: a loop may, and a matmul that only adds the operand."""
     if step.node is None or step.node.opcode != "fusion" or operand not in step.reads:
         return False
     multiplied = (each for dot in step.node.called[0].with_opcode("dot") for each in dot.cone())
@@ -70,7 +62,7 @@ class Lives:
         return self._joined.get(array, array.memory)
 
     def _can_take(self, result: Array, operand: Array, position: int) -> bool:
-        """The operand's memory must be ours to give, and the result's must be free from when the operand is written."""
+        """Whether the operand's memory is ours to give, and the result's is free from when the operand is written."""
         if self._last[operand] != position or result.home is not result or result.type.space != operand.type.space:
             return False
         given = [each for each in self.memory(operand) if each in self._last]
@@ -95,7 +87,7 @@ class Lives:
         return self._steps[self._first[result]].replacement is not None
 
     def _spans(self, taken: Mapping[Array, Array]) -> dict[Array, Span]:
-        """Of each allocation but the parameters', by the first array in it."""
+        """The span of each allocation but the parameters', by the first array in it."""
         homes: dict[Array, Array] = {}
         ends: dict[Array, int] = {}
         for array in self._first:
@@ -103,7 +95,7 @@ class Lives:
             home = homes[array] = homes.get(below, below)
             ends[home] = max(ends.get(home, 0), self._last[array])
         return {
-            home: Span(device_bytes(home.type), self._first[home], end)
+            home: Span(home.type.device_bytes, self._first[home], end)
             for home, end in ends.items()
             if home in self._first
         }
@@ -112,7 +104,7 @@ class Lives:
         return span.end == len(self._steps) - 1
 
     def peak(self) -> int:
-        """Without the parameters, or results in their memory."""
+        """The most bytes that are alive at once, without the parameters or the results in their memory."""
         spans = self._spans(self.taken).items()
         return most_at_once(span for home, span in spans if not (self._is_result(span) and _parameters(home.memory)))
 
@@ -130,9 +122,9 @@ class Lives:
             if self._is_result(span):
                 results.append([span, *map(self._until_read, _parameters(self.memory(home)))])
             elif home not in partial:
-                others.append(span._replace(end=span.end - (home in freed)))
+                others.append(span._replace(end=span.end - 1) if home in freed else span)
         return results, others
 
     def _until_read(self, donated: Array) -> Span:
         last = self._last.get(donated, 0)
-        return Span(device_bytes(donated.type), 0, last - _may_overwrite(self._steps[last], donated))
+        return Span(donated.type.device_bytes, 0, last - 1 if _may_overwrite(self._steps[last], donated) else last)

@@ -18,6 +18,14 @@ _MESSAGES = {
     "Padding": "dimensions 1 Pad*",
     "Alias": "output_index 1 int64*, operand 2 int64, operand_index 3 int64*",
     "Aliases": "entries 1 Alias*",
+    "Extent": "stride 2 int64, low 3 int64, high 4 int64, dilation 5 int64, base_dilation 6 int64, is_reversed 7 bool",
+    "Window": "dimensions 1 Extent*",
+    "Convolution": "kernel_input 3 int64, kernel_output 4 int64, kernel_spatial 6 int64*, input_batch 7 int64, "
+    "input_feature 8 int64, output_batch 9 int64, output_feature 10 int64, input_spatial 11 int64*, "
+    "output_spatial 12 int64*",
+    "Dot": "contracted 1 int64*",
+    "RaggedDot": "dot 1 Dot",
+    "Precision": "of_operands 1 int32*, algorithm 2 int32",
     "Payload": "value 1 bytes, id 2 int64",
     "Instruction": "name 1 string, opcode 2 string, shape 3 Shape, metadata 7 Metadata, literal 8 Literal, "
     "parameter_number 9 int64, fusion_kind 11 string, tuple_index 13 int64, dimensions 14 int64*, slices 17 Slice*, "
@@ -25,7 +33,8 @@ _MESSAGES = {
     "id 35 int64, operand_ids 36 int64*, control_ids 37 int64*, called_ids 38 int64*, backend_config 43 bytes, "
     "constrain_layout 56 bool, operand_layouts 57 Shape*, direction 63 string, has_side_effect 65 bool, "
     "attributes 68 Attributes, use_global_device_ids 71 bool, comparison_type 72 string, aliases 74 Alias*, "
-    "payload 99 Payload, comparison_order 102 string",
+    "payload 99 Payload, comparison_order 102 string, window 15 Window, convolution 16 Convolution, dot 30 Dot, "
+    "feature_groups 50 int64, precision 51 Precision, ragged_dot 90 RaggedDot",
     "Signature": "parameters 1 Shape*, result 2 Shape, parameter_names 3 string*",
     "Computation": "name 1 string, instructions 2 Instruction*, signature 4 Signature, id 5 int64, root_id 6 int64, "
     "is_fusion 7 bool, execution_thread 8 string",

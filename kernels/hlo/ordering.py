@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
+from fusednorm.kernels.walking import walk
 
 _MOST_MOVED = 32  # XLA chose its order to hide collectives and save memory.
 
@@ -34,17 +35,19 @@ class Order:
         self, members: Collection[Step], bound: Callable[[Step], list[Step]], is_in_the_way: Callable[[int], bool]
     ) -> list[Step] | None:
         """The steps that must move with the members. None if they can't, or if a path leaves them and returns."""
-        found: dict[Step, None] = {}
-        pending = [other for member in members for other in bound(member) if other not in members]
-        while pending:
-            step = pending.pop()
-            if step in members:
-                return None
-            if step not in found and is_in_the_way(self.position[step]):
-                if step.is_pinned or len(found) == _MOST_MOVED:
-                    return None
-                found[step] = None
-                pending += bound(step)
+        moved: set[Step] = set()
+
+        def dragging(step: Step) -> list[Step]:
+            moved.add(step)
+            is_stuck = step in members or step.is_pinned or len(moved) > _MOST_MOVED
+            return [] if is_stuck else [each for each in bound(step) if each in members or stands_in_the_way(each)]
+
+        def stands_in_the_way(step: Step) -> bool:
+            return step not in members and is_in_the_way(self.position[step])
+
+        found = walk((other for member in members for other in bound(member) if stands_in_the_way(other)), dragging)
+        if len(found) > _MOST_MOVED or any(step in members or step.is_pinned for step in found):
+            return None
         return sorted(found, key=self.position.__getitem__)
 
     def places(self, members: Collection[Step]) -> list[tuple[int, list[Step], list[Step]]]:
@@ -93,7 +96,7 @@ class Order:
 
 
 def _pass_edges_on(members: Collection[Step], merged: Step | None) -> None:
-    """Where nothing stands for the members, what came before them comes before what came after."""
+    """Gives the members' control edges to `merged`, or with none joins what came before them to what came after."""
 
     def outside(steps: Iterable[Step]) -> list[Step]:
         return list(dict.fromkeys(step for step in steps if step not in members))

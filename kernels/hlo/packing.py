@@ -22,8 +22,8 @@ def temporary_bytes(lives: Lives) -> int:
     return most_at_once(rest)
 
 
-def within(steps: Sequence[Step], most_bytes: float) -> Lives | None:
-    """With our kernels in place wherever they can be, or else all but one or two. None if that takes more memory."""
+def in_place_within(steps: Sequence[Step], most_bytes: float) -> Lives | None:
+    """Lives with our kernels in place wherever they can be, or all but one or two. None if each takes more memory."""
     whole = Lives(steps)
     last = [result for result in reversed(whole.taken) if whole.is_ours(result)][:_MOST_TRIED]
     others = (Lives(steps, apart) for count in (1, 2) for apart in itertools.combinations(last, count))

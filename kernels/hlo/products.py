@@ -2,15 +2,25 @@
 
 import math
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fusednorm.kernels.hlo.hlo import Computation, Instruction
+from fusednorm.kernels.hlo.program import Node, Type, bits_of, leaves
 from fusednorm.kernels.offline import attention
 
-_UNITS = {"bf16": "bf16", "f16": "bf16", "s8": "int8", "u8": "int8", "f32": "tf32", "f64": "f64", "c128": "f64"}
-_FULL_PRECISION = re.compile(r'operand_precision=\{highest|"HIGHEST"|dot_f32_f32_f32|ALG_DOT_F32_F32_F32')
-_BY_ALGORITHM = re.compile(r"(?:algorithm=dot|ALG_DOT)_(b?f16|tf32)_\w+?_f32(?:_x(\d))?\b", re.I)
+_UNITS = {"bfloat16": "bf16", "float16": "bf16", "int8": "int8", "uint8": "int8", "float32": "tf32"}
+_UNITS |= {"float64": "f64", "complex128": "f64"}
+_HIGHEST = 2  # XLA's number for that precision.
+# The algorithms that choose their own unit, by XLA's number: the name in a library's configuration, unit and passes.
+_ALGORITHMS = {
+    4: ("ALG_DOT_F16_F16_F32", "bf16", 1),
+    6: ("ALG_DOT_BF16_BF16_F32", "bf16", 1),
+    7: ("ALG_DOT_BF16_BF16_F32_X3", "bf16", 3),
+    8: ("ALG_DOT_BF16_BF16_F32_X6", "bf16", 6),
+    9: ("ALG_DOT_TF32_TF32_F32", "tf32", 1),
+    10: ("ALG_DOT_TF32_TF32_F32_X3", "tf32", 3),
+    11: ("ALG_DOT_F32_F32_F32", "f32", 1),
+    13: ("ALG_DOT_BF16_BF16_F32_X9", "bf16", 9),
+}
 
 
 class Product(NamedTuple):
@@ -18,46 +28,54 @@ class Product(NamedTuple):
     unit: str  # Which of a GPU's rates applies: "int8", "fp8", "bf16", "tf32", "f32" or "f64".
 
 
-def _numbers(pattern: str, text: str) -> list[int]:
-    found = re.search(pattern, text)
-    return list(map(int, re.findall(r"\d+", found[1]))) if found else []
+def _shape(node: Node) -> tuple[int, ...]:
+    """The shape of its first result. A library's call also gives a workspace."""
+    return Type.of(next(leaves(node.message.shape))[1]).shape
 
 
-def _product(operations: float, element: str, attributes: str) -> Product:
-    if algorithm := _BY_ALGORITHM.search(attributes):
-        return Product(operations * int(algorithm[2] or 1), "tf32" if algorithm[1].lower() == "tf32" else "bf16")
-    unit = "fp8" if element.startswith(("f8", "f4")) else _UNITS.get(element, "f32")
-    return Product(operations, "f32" if unit == "tf32" and _FULL_PRECISION.search(attributes) else unit)
+def _in_its_unit(operations: float, node: Node, precision: dict[str, Any]) -> Product:
+    """`precision` is a library call's. A matmul of XLA's has its own in its message."""
+    own, operand = node.message.precision, node.operands[0]
+    for number, (name, unit, passes) in _ALGORITHMS.items():
+        if own.algorithm == number or precision.get("algorithm") == name:
+            return Product(operations * passes, unit)
+    unit = _UNITS.get(operand.type.dtype.name, "fp8" if bits_of(operand.message.shape) <= 8 else "f32")
+    is_highest = _HIGHEST in own.of_operands[:1] or "HIGHEST" in precision.get("operand_precision", ())
+    return Product(operations, "f32" if unit == "tf32" and is_highest else unit)
 
 
-def _of_convolution(each: Instruction, operands: list[Instruction]) -> float:
-    """cuDNN describes each of its three by the forward's dimensions."""
-    result, weights = each, operands[1]
-    if "convBackward" in each.target:
-        result, weights = (operands[0], weights) if "Input" in each.target else (operands[1], each)
-    labels = re.findall(r"dim_labels=\w+_(\w+)->", each.attributes)[0]
-    return 2 * math.prod(result.shape) * math.prod(weights.shape) / max(1, weights.shape[labels.index("o")])
+def _of_convolution(node: Node) -> float:
+    """The operations of a convolution. cuDNN describes each of its three by the forward's dimensions."""
+    result, weights, target = node, node.operands[1], node.message.target
+    if "convBackward" in target:
+        result, weights = (node.operands[0], weights) if "Input" in target else (node.operands[1], node)
+    features = _shape(weights)[node.message.convolution.kernel_output]
+    return 2 * math.prod(_shape(result)) * math.prod(_shape(weights)) / max(1, features)
 
 
-def _operations(each: Instruction, operands: list[Instruction]) -> float:
-    if each.target.startswith("__cudnn$fmha"):
-        *queries, keys = _numbers(r'"intermediate_tensor_shape":.*?"dimensions": ?\[(.*?)\]', each.attributes)
-        window = _numbers(r'"sliding_window_length": ?"?(\d+)', each.attributes)
-        seen = attention.keys_seen(keys, "CAUSAL" in each.attributes, *window)
-        width = (operands[0].shape[-1] + operands[2].shape[-1]) / 2
-        return attention.operations(seen, "Backward" in each.target) * math.prod(queries) * width
-    if each.opcode == "convolution" or each.target.startswith("__cudnn$conv"):
-        return _of_convolution(each, operands)
-    if each.opcode.endswith("dot") or each.target.startswith("__cublas"):
-        axes = _numbers(r'lhs_contracting_dim(?:s=\{|ensions": ?\[)(.*?)[\]}]', each.attributes)
-        return 2 * math.prod(each.shape) * math.prod(operands[0].shape[axis] for axis in axes)
-    return 0
+def _of_attention(node: Node) -> float:
+    config = node.settings["cudnn_fmha_backend_config"]
+    *queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
+    seen = attention.keys_seen(keys, "CAUSAL" in config["mask_type"], int(config.get("sliding_window_length") or 0))
+    width = (node.operands[0].type.shape[-1] + node.operands[2].type.shape[-1]) / 2
+    return attention.operations(seen, "Backward" in node.message.target) * math.prod(queries) * width
 
 
-def of(computation: Computation, each: Instruction) -> Iterator[Product]:
-    """Of one instruction, without those that are fused in it."""
-    operands = [computation.instructions[name] for name in each.operands]
-    if each.opcode == "multiply" and (noted := re.search(rf"{attention.COUNTED}(\d+)", each.attributes)):
-        yield Product(int(noted[1]) * each.elements, "bf16")
-    elif operations := _operations(each, operands):
-        yield _product(operations, operands[0].element, each.attributes)
+def of(node: Node) -> Product | None:
+    """The arithmetic of one instruction, without those that are fused in it."""
+    target = node.message.target
+    if node.opcode == "multiply" and (noted := re.search(rf"{attention.COUNTED}(\d+)", node.op_name)):
+        return Product(int(noted[1]) * node.elements, "bf16")
+    if target.startswith("__cudnn$fmha"):
+        return _in_its_unit(_of_attention(node), node, {})
+    if node.opcode == "convolution" or target.startswith("__cudnn$conv"):
+        return _in_its_unit(_of_convolution(node), node, {})
+    if target.startswith("__cublas"):
+        config = node.settings.get("gemm_backend_config", {})
+        axes = config.get("dot_dimension_numbers", {}).get("lhs_contracting_dimensions", ())
+    elif node.opcode.endswith("dot"):
+        config, axes = {}, node.message.dot.contracted or node.message.ragged_dot.dot.contracted
+    else:
+        return None
+    terms = math.prod(node.operands[0].type.shape[int(axis)] for axis in axes)
+    return _in_its_unit(2 * math.prod(_shape(node)) * terms, node, config.get("precision_config", {}))

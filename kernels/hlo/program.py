@@ -1,10 +1,12 @@
 """A view of a module's message, with its instructions linked and their types in NumPy's terms."""
 
 import functools
+import json
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -12,10 +14,13 @@ from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.walking import walk
 
 TUPLE = 13
+_HOST_SPACE = 5  # XLA's number for the host's memory, in a layout.
 _NAMES = dict(enumerate(("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"), 1))
 _NAMES |= {10: "float16", 11: "float32", 12: "float64", 15: "complex64", 16: "bfloat16", 18: "complex128"}
 _DTYPES = {number: jnp.dtype(name) for number, name in (_NAMES | {19: "float8_e5m2", 20: "float8_e4m3fn"}).items()}
 _OPAQUE = np.dtype("V1")  # Tokens, and the narrow types that no kernel of ours takes.
+# The bits of the types that have no dtype here, where that is not 8.
+_OTHER_BITS = {14: 0, 17: 0, 21: 4, 22: 4, 26: 2, 27: 2, 30: 1, 31: 1, 32: 4}
 _LITERALS = {"bool": "pred", "uint8": "u8", "int8": "s8", "int16": "s16", "int32": "s32", "int64": "s64"}
 _LITERALS |= {"uint16": "u16", "uint32": "u32", "uint64": "u64"}
 _LITERALS |= {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
@@ -43,6 +48,11 @@ class Type(NamedTuple):
         return self.size * self.dtype.itemsize
 
     @property
+    def device_bytes(self) -> int:
+        """What it takes of the GPU's memory, which is nothing if it is offloaded."""
+        return 0 if self.space == _HOST_SPACE else self.nbytes
+
+    @property
     def strides(self) -> tuple[int, ...]:
         inside = [self.order[self.order.index(axis) + 1 :] for axis in range(len(self.shape))]
         return tuple(math.prod(self.shape[axis] for axis in axes) for axes in inside)
@@ -60,8 +70,14 @@ def leaves(shape: Any, index: Index = ()) -> Iterator[tuple[Index, Any]]:
         yield from leaves(inner, (*index, position))
 
 
+def bits_of(shape: Any) -> int:
+    """The bits of one of an array's elements."""
+    dtype = _DTYPES.get(shape.element_type)
+    return _OTHER_BITS.get(shape.element_type, 8) if dtype is None else 8 * dtype.itemsize
+
+
 def local(number: int) -> int:
-    """The upper half of an instruction's id, where it is given, is its computation's."""
+    """An instruction's id within its computation. The upper half, where it is given, is the computation's."""
     return number & 0xFFFFFFFF
 
 
@@ -86,9 +102,42 @@ class Node:
     def type(self) -> Type:
         return Type.of(self.message.shape)
 
+    @functools.cached_property
+    def elements(self) -> int:
+        """How many numbers all of its results hold."""
+        return sum(math.prod(shape.dimensions) for _, shape in leaves(self.message.shape))
+
+    @functools.cached_property
+    def byte_sizes(self) -> list[int]:
+        """The bytes of each of its results."""
+        return [math.prod(shape.dimensions) * bits_of(shape) // 8 for _, shape in leaves(self.message.shape)]
+
+    @property
+    def op_name(self) -> str:
+        """The scopes and transforms that JAX traced it under, and its primitive."""
+        return self.message.metadata.op_name
+
+    @property
+    def operation(self) -> "Node":
+        """The instruction that it starts on another stream, or else itself."""
+        return self.called[0].root if self.opcode == "async-start" else self
+
+    @property
+    def config(self) -> bytes:
+        """Its back end's configuration, which newer versions keep in a table."""
+        payload = self.message.payload
+        if payload.HasField("id"):
+            return self.owner.program.message.payloads[payload.id]
+        return payload.value or self.message.backend_config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The configuration of a loop or of a library's call."""
+        return json.loads(self.config or "{}")
+
     @property
     def number(self) -> Any:
-        """That of a constant with one element, or None."""
+        """The value of a constant with one element, or None."""
         if self.opcode != "constant" or self.type.size != 1 or self.type.dtype.name not in _LITERALS:
             return None
         held = getattr(self.message.literal, _LITERALS[self.type.dtype.name])
@@ -125,6 +174,10 @@ class Computation:
         return self.nodes[local(self.message.root_id)]
 
     @property
+    def parameters(self) -> list[Node]:
+        return sorted(self.with_opcode("parameter"), key=lambda node: node.message.parameter_number)
+
+    @property
     def results(self) -> list[Node]:
         return self.root.operands if self.root.opcode == "tuple" else [self.root]
 
@@ -140,6 +193,9 @@ class Computation:
 
     @property
     def in_order(self) -> list[Node]:
+        """Its instructions as they are scheduled. A fusion's have no schedule, and come after their operands."""
+        if self.message.id not in self.program.sequences:
+            return list(self.nodes.values())
         return [self.nodes[local(number)] for number in self.program.sequences[self.message.id].ids]
 
 
@@ -150,22 +206,24 @@ class Program:
         self.sequences = {entry.computation_id: entry.sequence for entry in self.message.schedule.entries}
         self.entry = self.computations[self.message.entry_id]
 
+    @classmethod
+    def of(cls, compiled: jax.stages.Compiled) -> "Program":
+        """The program as it will run."""
+        executable: Any = compiled.runtime_executable()
+        return cls(executable.hlo_modules()[0].as_serialized_hlo_module_proto())
+
+    def nodes(self) -> Iterator[Node]:
+        return (node for computation in self.computations.values() for node in computation.nodes.values())
+
     def launching(self) -> dict[Computation, Node | None]:
         """The computations whose instructions are launched one by one, each with an instruction that calls it."""
-        found: dict[Computation, Node | None] = {self.entry: None}
-        pending = [self.entry]
-        while pending:
-            for caller in pending.pop().with_opcode("while", "conditional", "call"):
-                pending += [called for called in caller.called if called not in found]
-                found |= dict.fromkeys(caller.called, caller)
-        return found
 
-    def config(self, node: Node) -> bytes:
-        """Its back end's configuration, which newer versions keep in a table."""
-        payload = node.message.payload
-        if payload.HasField("id"):
-            return self.message.payloads[payload.id]
-        return payload.value or node.message.backend_config
+        def callers(computation: Computation) -> list[Node]:
+            return computation.with_opcode("while", "conditional", "call")
+
+        reached = walk([self.entry], lambda each: (called for node in callers(each) for called in node.called))
+        inner = {called: node for each in reversed(reached) for node in callers(each) for called in node.called}
+        return {self.entry: None, **inner}
 
     def stack(self, node: Node) -> Iterator[tuple[str, int]]:
         """The files and lines where it was traced, innermost first."""

@@ -7,7 +7,7 @@ share memory, this says that they do.
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Protocol
 
 from fusednorm.kernels.hlo.program import Computation, Index, Node, Type, leaves, local
 
@@ -30,7 +30,7 @@ class Array:
         self.writer, self.memory, self.home = self.origin, [self], self  # `home` is the first array in its allocation.
 
     def share(self, other: "Array", surely: bool = False) -> None:
-        """`memory` lists all that may share it."""
+        """Notes that the two may lie in the same memory, or `surely` do. `memory` lists all that may."""
         if surely:
             self.home = other.home
         if self.memory is not other.memory:
@@ -38,6 +38,17 @@ class Array:
             more += fewer
             for array in fewer:
                 array.memory = more
+
+
+class Replacement(Protocol):
+    """A kernel of ours, as far as memory goes."""
+
+    @property
+    def overwritable(self) -> list[tuple[Array, Array]]:
+        """Each result, with an operand whose memory it could take."""
+
+    @property
+    def partial_sums(self) -> list[Array]: ...
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -48,7 +59,13 @@ class Step:
     is_pinned: bool = False  # It talks to other devices or streams, or is not understood, so it never moves.
     follows: list["Step"] = dataclasses.field(default_factory=list)  # By control edges.
     precedes: list["Step"] = dataclasses.field(default_factory=list)
-    replacement: Any = None  # For a step of ours, what it runs.
+    replacement: Replacement | None = None  # For a step of ours, what it runs.
+
+    @property
+    def instruction(self) -> Node:
+        """The node of a step that is known to be XLA's."""
+        assert self.node is not None
+        return self.node
 
     @property
     def changes_memory(self) -> bool:
@@ -152,7 +169,7 @@ class Steps:
         return any(each.opcode != "custom-call" or each.message.aliases for each in others)
 
     def _add_control_edges(self) -> None:
-        """One that leaves a view goes to what wrote its arrays, and one that enters a view to what then reads them."""
+        """Links the steps. An edge from a view comes from its arrays' writers, and one to it goes to their readers."""
         place = {node: index for index, node in enumerate(self.computation.in_order)}
         for node in self.computation.nodes.values():
             for earlier in (self.computation.nodes[local(number)] for number in node.message.control_ids):

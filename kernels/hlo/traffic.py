@@ -1,14 +1,13 @@
 """Counts launches, and the bytes that they read and write, in a program compiled for a GPU. All are for one device."""
 
 import dataclasses
-import re
 from collections.abc import Iterable, Iterator
 
 import jax
 
-from fusednorm.kernels.hlo import accesses, hlo, products
-from fusednorm.kernels.hlo.hlo import Computation, Instruction
+from fusednorm.kernels.hlo import accesses, messages, products
 from fusednorm.kernels.hlo.products import Product
+from fusednorm.kernels.hlo.program import Computation, Node, Program, bits_of, leaves
 from fusednorm.kernels.offline import attention
 
 BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
@@ -34,13 +33,13 @@ class Launch:
     collective_bytes: int | None = None  # None unless it is a collective.
     arithmetic_share: float = 0
     note: str = ""
-    # Those of ours that any of its instructions is under, without their numbers.
-    scopes: frozenset[str] = dataclasses.field(default=frozenset(), compare=False)
+    # Its instruction, and then all that are fused in it.
+    nodes: tuple[Node, ...] = dataclasses.field(default=(), compare=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Traffic:
-    launches: tuple[Launch, ...]  # As in the program's text: a loop's body is listed once, and every branch is.
+    launches: tuple[Launch, ...]  # A loop's body is listed once, and every branch is listed.
     collectives: tuple[str, ...]
     loops: int
     temporary_bytes: int
@@ -60,83 +59,90 @@ def _total(launches: Iterable[Launch]) -> int:
     return sum(launch.bytes * launch.times for launch in launches)
 
 
-def _noted(key: str, call: Instruction) -> str:
-    return next(iter(re.findall(rf'{key}="([\w.]+)', call.attributes)), "")
+def _is_collective(node: Node) -> bool:
+    return node.opcode.removesuffix("-start") in _COLLECTIVES
+
+
+def _within(node: Node) -> Iterator[Node]:
+    """It, and all that is fused in it or that it starts."""
+    yield node
+    if node.opcode in ("fusion", "async-start"):
+        for inner in node.called[0].nodes.values():
+            yield from _within(inner)
+
+
+def _workspace_bytes(call: Node) -> int:
+    shapes = [shape for _, shape in leaves(call.message.shape)]
+    is_library = call.message.target.startswith(("__cublas", "__cudnn"))
+    return call.byte_sizes[-1] if is_library and len(shapes) > 1 and bits_of(shapes[-1]) == 8 else 0
+
+
+def _launch(node: Node, end: Node, times: int) -> Launch:
+    within, parts = tuple(_within(node)), accesses.bytes_moved(node, end)
+    # XLA wraps a kernel in a fusion to let it read a slice in place.
+    call = next((each for each in within if each.opcode == "custom-call"), node)
+    target, operand_bytes = call.message.target, sum(sum(each.byte_sizes) for each in node.operands)
+    return Launch(
+        node.message.name,
+        node.operation.opcode,
+        int(messages.attribute(call.message, BYTES_NOTE) or sum(parts)),
+        "triton" if "triton" in target else "pallas" if "mosaic_gpu" in target else None,
+        times,
+        workspace_bytes=_workspace_bytes(call),
+        largest_bytes=int(max(parts, default=0)),
+        products=tuple(product for product in map(products.of, within) if product and product.operations),
+        collective_bytes=max(operand_bytes, sum(end.byte_sizes)) if any(map(_is_collective, within)) else None,
+        arithmetic_share=float(messages.attribute(call.message, SHARE_NOTE) or 0),
+        note=messages.attribute(call.message, KERNEL_NOTE) or "",
+        nodes=within,
+    )
 
 
 class _Counter:
-    def __init__(self, module: hlo.Module) -> None:
-        self._module = module
+    def __init__(self) -> None:
         self.loops = 0
         self.assumptions: set[str] = set()
 
-    def launches(self, name: str, times: int = 1) -> Iterator[Launch]:
-        computation = self._module.computations[name]
-        ends = {each.operands[0]: each for each in computation.instructions.values() if each.opcode.endswith("-done")}
-        for each in computation.instructions.values():
-            if each.opcode == "while":
-                yield from self._loop(each, times)
-            elif each.opcode == "conditional":
-                yield from self._choice(each, times)
-            elif each.opcode == "call":
-                yield from self.launches(each.callees("to_apply")[0], times)
-            elif each.opcode not in _FREE and not each.opcode.endswith("-done") and each.target != "AllocateBuffer":
-                # An asynchronous start lists its operands among its results, and its end has only the true ones.
-                yield self._launch(computation, each._replace(arrays=ends.get(each.name, each).arrays), times)
+    def launches(self, computation: Computation, times: int = 1) -> Iterator[Launch]:
+        # An asynchronous start lists its operands among its results, and its end has only the true ones.
+        ends = {node.operands[0]: node for node in computation.nodes.values() if node.opcode.endswith("-done")}
+        for node in computation.in_order:
+            is_free = node.opcode in _FREE or node.opcode.endswith("-done") or node.message.target == "AllocateBuffer"
+            if node.opcode == "while":
+                yield from self._loop(node, times)
+            elif node.opcode == "conditional":
+                yield from self._choice(node, times)
+            elif node.opcode == "call":
+                yield from self.launches(node.called[0], times)
+            elif not is_free:
+                yield _launch(node, ends.get(node, node), times)
 
-    def _loop(self, loop: Instruction, times: int) -> Iterator[Launch]:
+    def _loop(self, loop: Node, times: int) -> Iterator[Launch]:
         self.loops += 1
-        known = re.search(r'"known_trip_count":\{(?:"n":"(\d+)")?', loop.attributes)
-        if not known:
+        (body, condition), known = loop.called, loop.settings.get("known_trip_count")
+        if known is None:
             self.assumptions.add(UNKNOWN_TRIPS)
         # XLA never runs the condition of a loop whose trips it knows.
-        yield from self.launches(loop.callees("condition")[0], 0 if known else 2 * times)
-        yield from self.launches(loop.callees("body")[0], times * (int(known[1] or 0) if known else 1))
+        yield from self.launches(condition, 2 * times if known is None else 0)
+        yield from self.launches(body, times if known is None else times * int(known.get("n", 0)))
 
-    def _choice(self, choice: Instruction, times: int) -> Iterator[Launch]:
+    def _choice(self, choice: Node, times: int) -> Iterator[Launch]:
         self.assumptions.add(UNKNOWN_BRANCH)
-        names = choice.callees("true_computation", "false_computation", "branch_computations")
-        *others, largest = sorted((list(self.launches(name, times)) for name in names), key=_total)
+        *others, largest = sorted((list(self.launches(branch, times)) for branch in choice.called), key=_total)
         yield from largest
         yield from (dataclasses.replace(launch, times=0) for branch in others for launch in branch)
 
-    def _within(self, computation: Computation, each: Instruction) -> Iterator[tuple[Computation, Instruction]]:
-        """It, and all that is fused in it or that it starts."""
-        yield computation, each
-        for inner in (self._module.computations[name] for name in each.callees("calls")):
-            for instruction in inner.instructions.values():
-                yield from self._within(inner, instruction)
 
-    def _launch(self, computation: Computation, launch: Instruction, times: int) -> Launch:
-        within = list(self._within(computation, launch))
-        # XLA wraps a kernel in a fusion to let it read a slice in place.
-        call = next((each for _, each in within if each.opcode == "custom-call"), launch)
-        has_workspace = call.target.startswith(("__cublas", "__cudnn")) and call.arrays[1:] and call.arrays[-1][1] == 8
-        parts = accesses.bytes_moved(self._module, computation, launch)
-        operand_bytes = sum(computation.instructions[name].bytes for name in launch.operands)
-        is_collective = any(each.opcode.removesuffix("-start") in _COLLECTIVES for _, each in within)
-        return Launch(
-            launch.name[1:],
-            launch.opcode,
-            int(_noted(BYTES_NOTE, call) or sum(parts)),
-            "triton" if "triton" in call.target else "pallas" if "mosaic_gpu" in call.target else None,
-            times,
-            workspace_bytes=call.arrays[-1][0] if has_workspace else 0,
-            largest_bytes=int(max(parts, default=0)),
-            products=tuple(product for pair in within for product in products.of(*pair)),
-            collective_bytes=max(operand_bytes, launch.bytes) if is_collective else None,
-            arithmetic_share=float(_noted(SHARE_NOTE, call) or 0),
-            note=_noted(KERNEL_NOTE, call),
-            scopes=frozenset(re.findall(r"fusednorm_[a-z]+", " ".join(each.attributes for _, each in within))),
-        )
+def of_program(program: Program, temporary_bytes: int = 0) -> Traffic:
+    counter = _Counter()
+    launches = tuple(counter.launches(program.entry))
+    collectives = (node.opcode.removesuffix("-start") for node in program.nodes() if _is_collective(node))
+    assumptions = sorted(counter.assumptions)
+    if any(attention.SCOPE in node.op_name for node in program.nodes()):
+        assumptions.append(attention.ASSUMPTION)
+    return Traffic(launches, tuple(collectives), counter.loops, temporary_bytes, tuple(assumptions))
 
 
 def count(compiled: jax.stages.Compiled) -> Traffic:
-    text, memory = compiled.as_text() or "", compiled.memory_analysis()
-    module = hlo.parse(text)
-    counter = _Counter(module)
-    launches = tuple(counter.launches(module.entry))
-    collectives = re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(", text)
-    assumptions = sorted(counter.assumptions) + [attention.ASSUMPTION] * (attention.SCOPE in text)
-    temporary_bytes = memory.temp_size_in_bytes if memory else 0
-    return Traffic(launches, tuple(collectives), counter.loops, temporary_bytes, tuple(assumptions))
+    memory = compiled.memory_analysis()
+    return of_program(Program.of(compiled), memory.temp_size_in_bytes if memory else 0)

@@ -1,9 +1,9 @@
-"""The clock, bandwidth and memory of each model of GPU, and the nearest model for one that is not listed."""
+"""The figures of each model of GPU: `MODELS` for planning kernels, and `DATASHEETS` for `report`'s estimate."""
 
 import re
 from typing import NamedTuple
 
-from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.ir.device import A100, B200, H100, L40S, Gpu
 
 
 class Model(NamedTuple):
@@ -44,7 +44,7 @@ MODELS = (
 
 
 def model_of(gpu: Gpu) -> Model:
-    """Its own, or else one of its architecture, or of the nearest in its generation.
+    """The GPU's own model, or else one of its architecture, or of the nearest in its generation.
 
     A generation that is not listed gets the model that leaves the least time for arithmetic beside its bytes.
     """
@@ -54,3 +54,31 @@ def model_of(gpu: Gpu) -> Model:
     named = (each for each in related if re.search(rf"\b{each.pattern}\b", gpu.name))
     nearest = min(related, key=lambda each: abs(each.compute_capability - gpu.compute_capability))
     return next((each for each in named if each.compute_capability == gpu.compute_capability), nearest)
+
+
+class Datasheet(NamedTuple):
+    gpu: Gpu
+    bandwidth: float  # Bytes a second.
+    cache_bytes: int  # Of L2.
+    tera_operations: dict[str, float]  # A second, for dense matmuls, by `Product.unit`.
+
+
+def _rates(*rates: float) -> dict[str, float]:
+    return dict(zip(("int8", "fp8", "bf16", "tf32", "f32", "f64"), rates, strict=True))
+
+
+_AMPERE, _HOPPER = _rates(624, 312, 312, 156, 19.5, 19.5), _rates(1979, 1979, 989, 495, 67, 67)
+DATASHEETS = (
+    Datasheet(A100, 2.039e12, 40 << 20, _AMPERE),
+    Datasheet(Gpu("NVIDIA A100-SXM4-40GB", 80, 108), 1.555e12, 40 << 20, _AMPERE),
+    Datasheet(H100, 3.35e12, 50 << 20, _HOPPER),
+    Datasheet(Gpu("NVIDIA H200", 90, 132), 4.8e12, 50 << 20, _HOPPER),
+    Datasheet(B200, 8e12, 126 << 20, _rates(4500, 4500, 2250, 1125, 75, 37)),
+    Datasheet(L40S, 0.864e12, 96 << 20, _rates(733, 733, 362, 183, 91.6, 1.4)),
+)
+
+
+def datasheet(gpu: Gpu) -> Datasheet | None:
+    """The GPU's own, or else that of another GPU of its generation."""
+    alike = [each for each in DATASHEETS if each.gpu.compute_capability == gpu.compute_capability]
+    return next((each for each in alike if model_of(each.gpu) == model_of(gpu)), next(iter(alike), None))

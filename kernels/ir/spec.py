@@ -20,6 +20,7 @@ from fusednorm.kernels.ir.values import ZERO, Pieces, Value, in_order, rewrite
 Kind = Literal["forward", "tangent", "backward"]
 logger = logging.getLogger("fusednorm")
 SCOPE, XLA_SCOPE = "fusednorm_fuse", "fusednorm_xla"  # Round a function whose kernels the pass may merge, or may not.
+FORCED_SCOPE = "fusednorm_forced"  # Round `SCOPE`, where the pass is to make every merge that is legal.
 
 
 @dataclasses.dataclass(frozen=True)

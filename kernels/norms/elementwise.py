@@ -17,7 +17,6 @@ from fusednorm.kernels.ir.values import ONE, ZERO, Value, apply, constant, place
 
 FLOATS = ("bfloat16", "float16", "float32", "float64")
 EIGHT_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2")
-ACTIVATIONS = ("silu", "sigmoid", "relu", "softplus", "mish")  # Only for names. Each is a function of JAX's.
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _RENAMED = {record.primitive: name for name, record in ELEMENTWISE.items() if record.primitive} | {"add_any": "add"}
 _OTHER_ARITHMETIC = ("square", "integer_pow", "clamp", "is_finite", "reduce_precision")

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fusednorm.kernels import compat
+from fusednorm.kernels.compat import compiler
 
 SCOPE = "fusednorm_attention_stand_in"
 COUNTED = "fusednorm_operations"
@@ -22,14 +23,14 @@ _is_standing_in = jax.make_user_context(False)
 
 
 def keys_seen(keys: int, is_causal: bool, window: int | None = None) -> float:
-    """By an average query. cuDNN's window ends at the query, as a causal mask does."""
+    """How many keys an average query sees. cuDNN's window ends at the query, as a causal mask does."""
     reach = min(window or keys, keys)
     return reach - reach**2 / (2 * keys) if is_causal or window else keys
 
 
 def operations(keys: float, is_backward: bool = False) -> int:
-    """For each element of the queries, which see that many keys. The forward has two matmuls, and the backward four."""
-    return round(4 * keys * (1 + is_backward))
+    """The operations for each element of queries that see that many keys: two matmuls forward, and four backward."""
+    return round(4 * keys * (2 if is_backward else 1))
 
 
 def counted(keys: float, *, is_backward: bool = False) -> contextlib.AbstractContextManager:
@@ -38,7 +39,7 @@ def counted(keys: float, *, is_backward: bool = False) -> contextlib.AbstractCon
 
 
 def _as_wide_as(other: jax.Array, array: jax.Array) -> jax.Array:
-    """In latent attention the values are narrower than the queries and keys."""
+    """The array at the other's width. In latent attention the values are narrower than the queries and keys."""
     shape = (*array.shape[:-1], other.shape[-1])
     return array if array.shape == shape else jnp.broadcast_to(array.sum(-1, keepdims=True), shape)
 
@@ -117,9 +118,25 @@ def _refuse(original: Callable[..., Any]) -> Any:
     )
 
 
+def add_recipe_to_jaxs_error() -> None:
+    """Has the error that JAX raises with no cuDNN say how to get a model's shapes even so."""
+
+    def check(original: Callable[..., Any]) -> Any:
+        try:
+            return original()
+        except RuntimeError as error:
+            error.add_note(
+                "To get shapes for fusednorm.report with no GPU, use fusednorm.eval_shape for jax.eval_shape."
+            )
+            raise
+
+    if cudnn := compat.cudnn_attention():
+        compiler.wrap(cudnn, "check_cudnn_version", check)
+
+
 @contextlib.contextmanager
 def standing_in() -> Iterator[None]:
-    """For what this thread traces meanwhile."""
+    """Puts the stand-in into what this thread traces meanwhile."""
     patches: list[tuple[Any, str, Callable[..., Any]]] = [(jax.nn, "dot_product_attention", _public)]
     if cudnn := compat.cudnn_attention():
         patches += [(cudnn, "dot_product_attention", _inner), (cudnn, "check_cudnn_version", _refuse)]

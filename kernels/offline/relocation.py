@@ -1,11 +1,10 @@
 """Compiles a traced program for absent GPUs, though it names CPU devices or an abstract mesh."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import source_info_util
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -13,7 +12,12 @@ from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.offline.compiler import devices
 
-_CALLBACKS = ("debug_print", "debug_callback", "pure_callback", "io_callback")
+
+class Relocated(NamedTuple):
+    program: jax.stages.Lowered
+    shardings: list[Sharding]  # Of its inputs, on the absent GPUs.
+    results: list[jax.ShapeDtypeStruct]  # With their shardings, if those were set.
+    devices: int
 
 
 def _without_devices(value: Any, meshes: list[AbstractMesh], single: Sharding) -> Any:
@@ -37,11 +41,6 @@ def _without_devices(value: Any, meshes: list[AbstractMesh], single: Sharding) -
 
 
 def _equation_without_devices(equation: Any, meshes: list[AbstractMesh], single: Sharding) -> Any:
-    if equation.primitive.name in _CALLBACKS:
-        raise ValueError(
-            f"Only a program that never calls back to Python compiles without a GPU, but this has {equation.primitive} "
-            f"at {source_info_util.summarize(equation.source_info)}. Take that out, or use a GPU and real arrays."
-        )
     params = {name: _without_devices(value, meshes, single) for name, value in equation.params.items()}
     if equation.primitive.name == "device_put":
         params["devices"] = tuple(to if isinstance(to, NamedSharding) else None for to in params["devices"])
@@ -54,21 +53,56 @@ def _twin(mesh: Mesh | AbstractMesh, gpu: Gpu) -> Mesh:
     return Mesh(grid, mesh.axis_names, mesh.axis_types)
 
 
-def compile_jaxpr(
-    jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu, donated: Sequence[int] = ()
-) -> jax.stages.Compiled:
-    """An input with no sharding over several devices is on each of them whole."""
+def _lower(
+    jaxpr: Any, given: Sequence[Sharding | None], results: Sequence[Sharding | None] | None, gpu: Gpu, **options: Any
+) -> Relocated:
+    """An array with no sharding over several devices is on each of them whole. `options` are those of `jit`."""
+    if found := jaxprs.first_callback(jaxpr):
+        raise ValueError(
+            f"Only a program that never calls back to Python compiles without a GPU, but this has {found}. "
+            "Take that out, or use a GPU and real arrays."
+        )
     context = jax.sharding.get_abstract_mesh()
-    meshes = [sharding.mesh.abstract_mesh for sharding in shardings if isinstance(sharding, NamedSharding)]
+    meshes = [sharding.mesh.abstract_mesh for sharding in given if isinstance(sharding, NamedSharding)]
     first = devices(gpu)[0]
     whole: Sharding = jax.sharding.make_single_device_sharding(first)
     jaxpr = _without_devices(jaxpr, meshes, whole)
     largest = max([*meshes, context], key=lambda mesh: mesh.size)
     if largest.size > 1:
         whole = NamedSharding(_twin(largest.update(axis_types=None), gpu), PartitionSpec())
-    spread = (s if s is not None and s.num_devices > 1 else whole for s in shardings)
-    placed = [NamedSharding(_twin(s.mesh, gpu), s.spec) if isinstance(s, NamedSharding) else s for s in spread]
+
+    def placed(sharding: Any) -> Sharding:
+        if (
+            sharding is None
+            or (isinstance(sharding, NamedSharding) and sharding.mesh.empty)
+            or sharding.num_devices == 1
+        ):
+            return whole
+        return (
+            NamedSharding(_twin(sharding.mesh, gpu), sharding.spec) if isinstance(sharding, NamedSharding) else sharding
+        )
+
+    inputs, outputs = list(map(placed, given)), list(map(placed, results or ()))
+    options |= {} if results is None else {"out_shardings": outputs}
     # The types keep the meshes that they were traced with, and only `in_shardings` names the new devices.
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(context), jax.default_device(first):
-        function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=placed, donate_argnums=donated)
-        return function.trace(*jaxpr.in_avals).lower(lowering_platforms=("cuda",)).compile()
+        function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=inputs, **options)
+        lowered = function.trace(*jaxpr.in_avals).lower(lowering_platforms=("cuda",))
+    types = [
+        jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=to) for a, to in zip(jaxpr.out_avals, outputs, strict=False)
+    ]
+    return Relocated(lowered, inputs, types, whole.num_devices)
+
+
+def lower_whole(jaxpr: Any, gpu: Gpu) -> Relocated:
+    """A program that takes every input, and whose arrays are sharded only as their types say."""
+    given, results = ([aval.sharding for aval in avals] for avals in (jaxpr.in_avals, jaxpr.out_avals))
+    return _lower(jaxpr, given, results, gpu, keep_unused=True)
+
+
+def compile_jaxpr(
+    jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu, donated: Sequence[int] = ()
+) -> jax.stages.Compiled:
+    lowered = _lower(jaxpr, shardings, None, gpu, donate_argnums=donated).program
+    with jax.set_mesh(None), jax.default_device(devices(gpu)[0]):
+        return lowered.compile()

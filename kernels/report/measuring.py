@@ -1,14 +1,16 @@
 """Runs two compiled versions of a program, and compares their times and values."""
 
+import contextlib
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fusednorm.kernels import compat
 from fusednorm.kernels.report.figures import Measurement
 
 _ROUNDS = 9
@@ -17,24 +19,47 @@ _MOST_CALLS = 200
 
 
 def cotangent(aval: Any, seed: int) -> np.ndarray:
-    """Random, since a norm's gradient can vanish for ones, or for its own result."""
+    """A random cotangent, since a norm's gradient can vanish for ones, or for its own result."""
     return np.asarray(np.random.default_rng(seed).standard_normal(aval.shape, np.float32), aval.dtype)
 
 
-class _Loop:
-    """Calls programs again and again. As in a training loop, a result takes the place of an input that was donated.
+@contextlib.contextmanager
+def _parked(arrays: Sequence[Any]) -> Iterator[list[Any]]:
+    """Gives those arrays on the host, and frees the user's own meanwhile, since a training state may fill the GPU.
 
-    They share one copy of those inputs, since a training state may fill much of the GPU.
+    Afterwards each of the user's holds its values again. Keys and weakly typed numbers are small, and stay.
     """
+    parked = {}
+    try:
+        for array in (each for each in arrays if isinstance(each, jax.Array) and id(each) not in parked):
+            if not (jnp.issubdtype(array.dtype, jax.dtypes.extended) or jax.typeof(array).weak_type):
+                parked[id(array)] = array, np.array(array), array.format if array.committed else array.sharding
+                array.delete()
+        yield [parked[id(array)][1] if id(array) in parked else array for array in arrays]
+    finally:
+        for array, values, place in parked.values():
+            compat.refill(array, values, place)
 
-    def __init__(self, inputs: Sequence[Any], donated: Sequence[int]) -> None:
-        self._originals, self._inputs, self._donated = inputs, list(inputs), donated
+
+class _Loop:
+    """Calls programs again and again. As in a training loop, a result takes the place of an input that was donated."""
+
+    def __init__(self, inputs: Sequence[Any], shardings: Sequence[Any], donated: Mapping[int, Any]) -> None:
+        """`donated` has the first values of those inputs."""
+        self._shardings, self._donated = shardings, donated
+        self._inputs = [None if index in donated else self._placed(index, each) for index, each in enumerate(inputs)]
         self._sources: dict[jax.stages.Compiled, dict[int, int | None]] = {}
 
+    def _placed(self, index: int, array: Any) -> Any:
+        return jax.device_put(array, self._shardings[index], may_alias=index not in self._donated)
+
+    def empty(self) -> None:
+        self._inputs = [None if index in self._donated else each for index, each in enumerate(self._inputs)]
+
     def restart(self) -> None:
-        self._inputs = list(self._originals)  # Frees the old copies first.
-        for index in self._donated:
-            self._inputs[index] = jnp.copy(self._originals[index])
+        self.empty()
+        for index, values in self._donated.items():
+            self._inputs[index] = self._placed(index, values)
 
     def _matched(self, outputs: Sequence[jax.Array]) -> dict[int, int | None]:
         def fits(output: jax.Array, given: jax.Array) -> bool:
@@ -54,7 +79,7 @@ class _Loop:
         if program not in self._sources:
             self._sources[program] = self._matched(outputs)
         for index, source in self._sources[program].items():
-            self._inputs[index] = jnp.copy(self._originals[index]) if source is None else outputs[source]
+            self._inputs[index] = self._placed(index, self._donated[index]) if source is None else outputs[source]
         return outputs
 
     def seconds(self, program: jax.stages.Compiled, calls: int) -> float:
@@ -66,7 +91,7 @@ class _Loop:
 
 
 def difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The largest, and the size of `before`. A NaN or an infinity that only one of them has is infinitely far."""
+    """The largest difference, and the size of `before`. A NaN or an infinity in only one is infinitely far."""
     wide = np.complex128 if np.iscomplexobj(before) else np.float64 if before.itemsize > 2 else np.float32
     before, after = before.astype(wide), after.astype(wide)
     differs = (before != after) & ~(np.isnan(before) & np.isnan(after))
@@ -77,13 +102,18 @@ def difference(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
 def measure(
     programs: Sequence[jax.stages.Compiled], arrays: Sequence[Any], compared: slice, donated: Sequence[int] = ()
 ) -> Measurement:
-    """By the wall clock, which sees launches as a training loop does. `compared` selects outputs."""
-    shardings = programs[0].input_shardings[0]  # None for an input that is not used.
-    inputs = [array if to is None else jax.device_put(array, to) for array, to in zip(arrays, shardings, strict=True)]
-    loop = _Loop(inputs, donated)
+    """Times them by the wall clock, which sees launches as a training loop does. `compared` selects outputs."""
+    with _parked([arrays[index] for index in donated]) as parked:
+        loop = _Loop(arrays, programs[0].input_shardings[0], dict(zip(donated, parked, strict=True)))
+        try:
+            return _measured(loop, programs, compared)
+        finally:
+            loop.empty()
 
+
+def _measured(loop: _Loop, programs: Sequence[jax.stages.Compiled], compared: slice) -> Measurement:
     def values(program: jax.stages.Compiled) -> list[np.ndarray]:
-        """On the host, so that the GPU need not hold two sets of gradients."""
+        """Its results on the host, so that the GPU need not hold two sets of gradients."""
         loop.restart()
         outputs = loop(program)[compared]
         return [np.array(each) for each in outputs if not jnp.issubdtype(each.dtype, jax.dtypes.extended)]

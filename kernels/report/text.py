@@ -1,17 +1,15 @@
 """A report's parts, as lines of text."""
 
 import collections
-import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from fusednorm.kernels.fusion.rewriting import FoundNorm
-from fusednorm.kernels.report.figures import Comparison
+from fusednorm.kernels.report.figures import Comparison, pattern, starred
+from fusednorm.kernels.report.listing import Fate, FoundNorm
 
 _LEAST_CHANGE = 0.005  # Less would not show in a step's time.
 _TIMING_NOISE = 0.01
-_NUMBER = re.compile(r"(\d+)")
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -19,32 +17,62 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _folded(norms: Sequence[FoundNorm]) -> Iterator[tuple[FoundNorm, int]]:
-    """Norms that differ only in their paths' numbers, with a star for each number that differs."""
-    groups: dict[FoundNorm, list[str]] = collections.defaultdict(list)
-    for norm in norms:
-        is_source_line = re.search(r":\d+", norm.name)
-        pattern = re.sub(r"#\d+$", "#0", norm.name) if is_source_line else _NUMBER.sub("0", norm.name)
-        groups[dataclasses.replace(norm, name=pattern)].append(norm.name)
-    for norm, names in groups.items():
-        parts = zip(*map(_NUMBER.split, names), strict=True)
-        yield dataclasses.replace(norm, name="".join(p[0] if len(set(p)) == 1 else "*" for p in parts)), len(names)
+def _folded(rows: Iterable[Sequence[str]]) -> list[list[str]]:
+    """One row for those that differ only in the numbers in their first cell, with their count after that cell."""
+    groups: dict[tuple[str, ...], list[str]] = collections.defaultdict(list)
+    for name, *rest in rows:
+        groups[pattern(name), *rest].append(name)
+    return [[starred(names), str(len(names)), *rest] for (_, *rest), names in groups.items()]
 
 
-def norm_lines(norms: Sequence[FoundNorm], is_step: bool = False) -> list[str]:
-    reasons = list(dict.fromkeys(norm.reason for norm in norms if norm.reason))
-    rows = [["Norm", "Count", "Kind", "Input", "Fused with", *(["Step"] if is_step else ["Inference", "Training"])]]
-    for norm, count in _folded(norms):
-        left = f"XLA [{reasons.index(norm.reason) + 1}]" if norm.reason else "XLA"
-        paths = ("kernel" if fused else left for fused in (norm.fused_in_inference, norm.fused)[is_step:])
-        neighbours = ", ".join(norm.neighbours) if norm.fused or norm.fused_in_inference else ""
-        rows.append([norm.name, str(count), norm.kind, f"{norm.dtype}{list(norm.shape)}", neighbours or "-", *paths])
-    return [*_table(rows), *(f"[{index}] Left because {reason}." for index, reason in enumerate(reasons, 1))]
+def norm_lines(norms: Sequence[FoundNorm]) -> list[str]:
+    phases = [phase for phase in ("inference", "forward", "backward") if any(getattr(norm, phase) for norm in norms)]
+    reasons: dict[str, int] = {}
+
+    def cell(fate: Fate | None) -> str:
+        if fate is None:
+            return "-"
+        return f"{fate.outcome} [{reasons.setdefault(fate.reason, len(reasons) + 1)}]" if fate.reason else fate.outcome
+
+    rows = (
+        [
+            n.name,
+            n.kind,
+            f"{n.dtype}{list(n.shape)}",
+            ", ".join(n.neighbours) or "-",
+            *(cell(getattr(n, p)) for p in phases),
+        ]
+        for n in norms
+    )
+    table = _table([["Norm", "Count", "Kind", "Input", "Fused with", *map(str.title, phases)], *_folded(rows)])
+    return [*table, *(f"[{number}] Because {reason}." for reason, number in reasons.items())]
+
+
+def other_lines(phases: Mapping[str, Comparison]) -> Iterable[str]:
+    rows = _folded(
+        [each.name, each.kind, f"{each.dtype}{list(each.shape)}", _part(phase, each.direction), each.outcome]
+        for phase, comparison in phases.items()
+        for each in comparison.other_merges
+    )
+    return _table([["Other reduction", "Count", "Kind", "Input", "In", "Outcome"], *rows]) if rows else ()
+
+
+def _part(phase: str, direction: str) -> str:
+    return phase if phase == "inference" else direction
+
+
+def cost_lines(phase: str, comparison: Comparison) -> Iterable[str]:
+    title = f"Costliest launches with fuse, {_in(phase).lower()}"
+    rows = [[title, "Operation", "In", "Launches", "Bytes", "Estimated time"]]
+    for cost in comparison.costliest:
+        time = "-" if cost.estimated_seconds is None else _milliseconds(cost.estimated_seconds)
+        rows.append([cost.name, cost.operation, cost.direction, str(cost.launches), size(cost.bytes), time])
+    return _table(rows) if comparison.costliest else ()
 
 
 def size(count: float) -> str:
     power = sum(count >= 1000**power for power in range(1, 5))
-    return f"{count / 1000**power:.{2 * bool(power)}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return f"{count / 1000**power:.{2 if power else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def change(before: float, after: float) -> str:
@@ -77,7 +105,7 @@ def count_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
             ("their bytes", size, talks and (before.collective_bytes, after.collective_bytes)),
         ]
         for index, (label, form, pair) in enumerate(figure for figure in figures if figure[2]):
-            rows.append([phase.title() * (index == 0), label, *map(form, pair), change(*pair)])
+            rows.append(["" if index else phase.title(), label, *map(form, pair), change(*pair)])
     return _table(rows)
 
 
@@ -111,7 +139,7 @@ def share_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
 def caveats(phases: Mapping[str, Comparison]) -> Iterator[str]:
     if any(map(_estimates, phases.values())):
         talks = any(each.before.collectives or each.after.collectives for each in phases.values())
-        yield f"Estimates come from a model of each launch{', and leave the collectives out' * talks}."
+        yield f"Estimates come from a model of each launch{', and leave the collectives out' if talks else ''}."
     if any(each.shares and each.shares.norms_in_cache > each.shares.norms / 2 for each in phases.values()):
         yield "The norms' arrays fit in the GPU's L2 cache, which the estimate does not see. That may hide the gain."
 
@@ -126,7 +154,7 @@ def _amount(before: float, after: float, fewer: str, same: str) -> str:
 
 
 def verdict(phase: str, comparison: Comparison) -> str:
-    """By the measured time, or else by the estimated one. With neither, by bytes."""
+    """Whether `fuse` gains: by the measured time, or else by the estimated one, or with neither by bytes."""
     before, after, found = comparison.before, comparison.after, comparison.measured
     pair, least = (float(before.bytes), float(after.bytes)), _LEAST_CHANGE
     detail = f"it moves {_amount(*pair, 'fewer', 'as many')} bytes"
@@ -136,12 +164,14 @@ def verdict(phase: str, comparison: Comparison) -> str:
     elif estimates := _estimates(comparison):
         pair = estimates
         detail = f"it takes {_amount(*pair, 'less', 'as much')} time, by the estimate"
-    costs = ["more launches"] * (after.launches > before.launches)
-    costs += ["more temporary memory"] * (after.temporary_bytes > 1.01 * before.temporary_bytes)
-    costs += ["more communication"] * (
-        after.collective_bytes > before.collective_bytes or after.collectives > before.collectives
-    )
-    detail += f", and needs {' and '.join(costs)}" * bool(costs)
+    grows = {
+        "more launches": after.launches > before.launches,
+        "more temporary memory": after.temporary_bytes > 1.01 * before.temporary_bytes,
+        "more communication": after.collective_bytes > before.collective_bytes
+        or after.collectives > before.collectives,
+    }
+    if costs := list(filter(grows.get, grows)):
+        detail += f", and needs {' and '.join(costs)}"
     more = pair[1] / pair[0] - 1 if pair[0] else 0
     return (
         f"{_in(phase)} fuse {'gains' if more <= -least else 'loses' if more >= least else 'gains nothing'}: {detail}."

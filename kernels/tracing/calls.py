@@ -7,10 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
-from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.tracing import objects
 from fusednorm.kernels.tracing.objects import is_nnx
 from fusednorm.kernels.tracing.trees import Tree, is_array
@@ -37,20 +34,8 @@ def _is_result_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array)
 
 
-def _run(changed: Any, jaxpr: Any, arrays: list[Any]) -> list[Any]:
-    """Arrays that were apart in `jaxpr` stay apart, or donating one would delete another."""
-    results, original = jaxpr_as_fun(changed)(*arrays), jaxprs.opened(jaxpr)
-    if changed is jaxpr:
-        return results
-    owners: dict[int, Any] = {id(array): var for var, array in zip(original.invars, arrays, strict=True)}
-    return [
-        result if var in original.invars or owners.setdefault(id(result), var) is var else jnp.copy(result)
-        for var, result in zip(original.outvars, results, strict=True)
-    ]
-
-
-def through_jaxpr(function: Callable[..., Any], args: tuple, kwargs: dict, change: Callable[[Any], Any]) -> Any:
-    """The function's result, from the form that `change` gives its jaxpr."""
+def through_jaxpr(function: Callable[..., Any], args: tuple, kwargs: dict, run: Callable[[Any, list], list]) -> Any:
+    """The function's result, from what `run` gives for its jaxpr and its arrays."""
     function, *given = unbound(function, args, kwargs)
     inputs, originals, outputs = Tree(given, is_array), objects.within(given), list[Tree]()
 
@@ -64,11 +49,7 @@ def through_jaxpr(function: Callable[..., Any], args: tuple, kwargs: dict, chang
         return results
 
     jaxpr = jax.make_jaxpr(flat)(*inputs.arrays)
-    changed = change(jaxpr)
-    # `linear_transpose` takes every result of a region for linear if one is, so it gets the function as it was.
-    if any(map(jaxprs.is_to_be_transposed, (*inputs.arrays, *jaxpr.consts))):
-        changed = jaxpr
-    result, changes = outputs[0].filled(_run(changed, jaxpr, inputs.arrays), originals)
+    result, changes = outputs[0].filled(run(jaxpr, inputs.arrays), originals)
     for index, *each in changes:
         objects.change(originals[index], *each)
     return result

@@ -10,8 +10,8 @@ import jax
 from fusednorm.kernels.tracing import objects
 from fusednorm.kernels.tracing.trees import is_array
 
-# Takes the wrapper, what it wraps, and the arguments. It must be hashable.
-Runner = Callable[[Any, Callable[..., Any], tuple, dict[str, Any]], Any]
+# Takes what is wrapped, and the arguments. It must be hashable.
+Runner = Callable[[Callable[..., Any], tuple, dict[str, Any]], Any]
 
 
 def wrap(fn: Any, runner: Runner) -> Any:
@@ -33,20 +33,20 @@ def unwrapped(fn: Any) -> Any:
 def _wrapped_function(fn: Callable[..., Any], runner: Runner) -> Any:
     @functools.wraps(fn, updated=())
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return runner(fused, fn, args, kwargs)
+        return runner(fn, args, kwargs)
 
     return fused
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class _WrappedPytree:
-    """It has the model's attributes, and its leaves under the same paths. Equinox's models are such pytrees."""
+    """A model that is a pytree, as Equinox's are. It keeps its attributes, and its leaves keep their paths."""
 
     def __init__(self, model: Any, runner: Runner) -> None:
         self.__wrapped__, self._runner, self.__name__ = model, runner, getattr(model, "__name__", "fused")
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._runner(self, self.__wrapped__, args, kwargs)
+        return self._runner(self.__wrapped__, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
@@ -70,7 +70,7 @@ class _WrappedNnx:
     __name__, __eq__, __hash__ = "fused", object.__eq__, object.__hash__  # As a function's, which `jit` needs.
 
     def __init_subclass__(cls, pytree: bool) -> None:
-        """NNX's own, and not the user's, which may want arguments or keep a registry."""
+        """Runs NNX's own hook, and not the user's, which may want arguments or keep a registry."""
         hook = vars(objects.loaded_nnx().Pytree)["__init_subclass__"]
         hook.__get__(None, cls)(pytree=pytree)
 
@@ -84,10 +84,10 @@ class _WrappedNnx:
 
 @functools.cache
 def _nnx_class(original: Any, runner: Runner, is_pytree: bool) -> type:
-    """One class for each, so that two wrapped models share a trace."""
+    """The class of a wrapped module. It is made once, so that two wrapped models share a trace."""
 
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return runner(self, types.MethodType(original.__call__, self), args, kwargs)
+        return runner(types.MethodType(original.__call__, self), args, kwargs)
 
     namespace = {"__module__": original.__module__, "__call__": call, "_wrapping": (original, runner)}
     bases = (original,) if issubclass(original, _WrappedNnx) else (_WrappedNnx, original)

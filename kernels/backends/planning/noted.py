@@ -1,8 +1,12 @@
 """The launches that this process has lowered, by the notes on their calls, so that the pass knows their formulas."""
 
 import hashlib
-import re
 from typing import Any
+
+import jax
+
+from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo.program import Program
 
 KEY = "fusednorm_launch"  # On one that the pass may read, or has made.
 _KEPT = 4096  # A forgotten one only stays as it is.
@@ -21,6 +25,7 @@ def launch_of(note: str | None) -> Any:
     return _launches.get(note or "")
 
 
-def launches_in(text: str) -> list[Any]:
-    """The distinct ones in a compiled program."""
-    return list(filter(None, map(launch_of, dict.fromkeys(re.findall(rf'{KEY}="(\w+)"', text)))))
+def launches_in(compiled: jax.stages.Compiled) -> list[Any]:
+    """The distinct ones in a program that this process has compiled."""
+    notes = dict.fromkeys(messages.attribute(node.message, KEY) for node in Program.of(compiled).nodes())
+    return list(filter(None, map(launch_of, notes)))

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -158,7 +158,7 @@ def run_programs(launch: Launch, memory: Memory, programs: Iterable[int]) -> Non
     kernel = kernel_of(launch.source, launch.name)
     with _interpreting(kernel, memory):
         arguments = [_tensor(np.array(size, np.int64), tl.int64) for size in launch.sizes]
-        for tensor in launch.inputs + launch.outputs:
+        for tensor in launch.arrays:
             pointer = tl.pointer_type(triton_dtype(tensor.dtype))
             arguments.append(_tensor(np.array(memory.address(tensor.name), np.uint64), pointer))
         builder.set_grid_dim(launch.programs, 1, 1)
@@ -172,9 +172,11 @@ def allocate(launch: Launch) -> dict[str, np.ndarray]:
 
 
 def run(launch: Launch, *arrays: np.ndarray) -> list[np.ndarray]:
-    inputs: Mapping[str, np.ndarray] = dict(zip((t.name for t in launch.inputs), arrays, strict=True))
-    outputs = allocate(launch)
+    """The outputs, from the inputs and then the extras. An output that is updated starts as the array before it."""
+    inputs = dict(zip((t.name for t in launch.inputs + launch.extras), arrays, strict=True))
+    updated = {t.name: np.array(inputs[f"{t.name}_before"]) for t in launch.outputs if f"{t.name}_before" in inputs}
+    outputs = allocate(launch) | updated
     memory = Memory(inputs, outputs)
     run_programs(launch, memory, range(launch.programs))
-    memory.check_complete()
+    memory.check_complete(but=updated)
     return list(outputs.values())

@@ -1,6 +1,6 @@
 """The interpreter's model of GPU memory, which checks every access."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -50,7 +50,7 @@ class Memory:
         self._written[name][indices] = True
         self._arrays[name][indices] = values[mask]
 
-    def check_complete(self) -> None:
+    def check_complete(self, but: Container[str] = ()) -> None:
         for name, written in self._written.items():
-            if not written.all():
+            if name not in but and not written.all():
                 raise KernelFault(f"element {np.argmin(written)} of {name} is never stored")

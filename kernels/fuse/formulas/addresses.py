@@ -5,15 +5,16 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+
 Map = list[tuple[int, int]]  # For each dimension, outermost first: its size, and the stride that it gets.
 
 
-class UnreadableError(Exception):
-    """The kernels can't be written as formulas for one row. Its text ends a sentence in the log."""
+class NeedsPiecesError(DeclinedError):
+    """The kernels can't be written as formulas for one row, but might be if the row were cut into more pieces."""
 
-
-class NeedsPiecesError(UnreadableError):
-    """They might be, if the row were cut into more pieces."""
+    def __init__(self, detail: str) -> None:
+        super().__init__(Reason.LAYOUT, detail)
 
 
 class NeedsAxisError(Exception):
@@ -37,7 +38,7 @@ class Address(NamedTuple):
 
 
 def _joined(dimensions: Iterable[tuple[int, int]]) -> Map:
-    """Innermost first, with neighbours as one wherever their strides agree."""
+    """The dimensions from the innermost on, with neighbours as one wherever their strides agree."""
     joined: Map = []
     for size, stride in reversed([each for each in dimensions if each[0] != 1]):
         if joined and stride == math.prod(joined[-1]):
@@ -50,7 +51,7 @@ def _joined(dimensions: Iterable[tuple[int, int]]) -> Map:
 def remapped(address: Address, sizes: tuple[int, ...], dimensions: Iterable[tuple[int, int]]) -> Address:
     """The same element, after the dimensions of its array get those strides. `sizes` are the axes'."""
     if address.moves:
-        raise UnreadableError("it rearranges an array before it takes a dynamic slice")
+        raise DeclinedError(Reason.LOOP_INDEX, "it rearranges an array before it takes a dynamic slice")
     rest, start = list(address.strides), address.start
     new = Address((0,) * len(sizes))
     for size, stride in _joined(dimensions):
@@ -87,7 +88,7 @@ class Frame:
 
     @classmethod
     def of(cls, outer: int, width: int, inner: int, turns: int = 1) -> "Frame":
-        return cls((outer,) * (outer > 1), (width,), (inner,) * (inner > 1), turns)
+        return cls((outer,) if outer > 1 else (), (width,), (inner,) if inner > 1 else (), turns)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -139,7 +140,7 @@ class Frame:
         """The pieces of an array that holds all of the rows."""
         length, left = divmod(size, self.rows)
         if left:
-            raise UnreadableError("its arrays have other rows")
+            raise DeclinedError(Reason.LAYOUT, "its arrays have other rows")
         pieces = (remapped(piece, self.sizes, [(length, math.prod(self.inner))]) for piece in self.along_a_row(length))
         return [piece.plus(self.of_each_row(length)) for piece in pieces]
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.kernels.fuse.formulas.addresses import UnreadableError
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.ir.table import ELEMENTWISE, LOGIC, SHIFTS
 from fusednorm.kernels.ir.values import ONE, ZERO, Value, apply, constant, holds_exactly, is_exact, power
@@ -174,5 +174,5 @@ def counted(place: Node) -> Start:
     for node in place.cone():
         known[node] = _start(node, known)
     if not (start := known[place]):
-        raise UnreadableError("it works out where a slice starts")
+        raise DeclinedError(Reason.LOOP_INDEX, "it works out where a slice starts")
     return start

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds, recognizing, results
-from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, NeedsAxisError, NeedsPiecesError, UnreadableError
+from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, NeedsAxisError, NeedsPiecesError
 from fusednorm.kernels.fuse.formulas.reading import Reader
 from fusednorm.kernels.fuse.formulas.results import Result
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.steps import Array, Steps
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Layout, Operand, Role, full_shape
@@ -57,7 +58,9 @@ class _Builder:
         used = set(in_order(value for result in found for value in result.pieces.values()))
         views: dict[tuple[Array, Address], list[tuple[int, Value]]] = collections.defaultdict(list)
         for (array, address), load in reader.loads.items():
-            views[array, address._replace(start=0)] += [(address.start, load)] * (load in used)
+            view = views[array, address._replace(start=0)]
+            if load in used:
+                view.append((address.start, load))
         for (array, address), starts in views.items():
             starts.sort(key=lambda pair: pair[0])
             is_one = starts and self._turns(address, [start for start, _ in starts])
@@ -93,7 +96,7 @@ class _Builder:
 
     def _described(self, name: str, dtype: np.dtype, address: Address, starts: Sequence[int], size: int) -> Operand:
         if not (turns := self._turns(address, starts)):
-            raise UnreadableError("it writes a row in scattered pieces")
+            raise DeclinedError(Reason.LAYOUT, "it writes a row in scattered pieces")
         (stride, repeated), axes = self._along(address), self._frame.column_axes
         strides = (*address.strides[: axes.start], stride // turns, *address.strides[axes.stop :])
         shape = tuple(size if stride else 1 for size, stride in zip(self.shape, strides, strict=True))
@@ -135,14 +138,14 @@ class _Builder:
         addresses = sorted(result.pieces, key=lambda address: address.start)
         dtype = self.dtype if result.finish else result.array.type.dtype
         if len({address._replace(start=0) for address in addresses}) > 1 or (result.slab and dtype != self.dtype):
-            raise UnreadableError("it sums in a narrow dtype, or writes a row in scattered pieces")
+            raise DeclinedError(Reason.LAYOUT, "it sums in a narrow dtype, or writes a row in scattered pieces")
         operand = self._described("y", dtype, addresses[0], [address.start for address in addresses], result.size)
         assert operand.layout is not None
         if result.updates:
             self._extra(f"{operand.name}_before", result.updates)
         values = tuple(result.pieces[address] for address in addresses)
         if operand.repeated > 1 and (result.slab or not blocks.fits(self._frame, operand.repeated)):
-            raise UnreadableError("it writes one number for several columns")
+            raise DeclinedError(Reason.LAYOUT, "it writes one number for several columns")
         is_rounded = arithmetic.is_float(dtype) and dtype.itemsize < self.dtype.itemsize
         values = tuple(_stored(value, dtype) for value in values) if is_rounded else values
         layout = operand.layout._replace(slab=result.slab, slabs=result.slabs, slabs_last=result.slabs_last)
@@ -195,7 +198,7 @@ def _cuts(frame: Frame) -> Iterator[Frame]:
 def translate(
     steps: Steps, frame: Frame, arrays: Sequence[Array], is_inlined: Callable[[Array], bool], setting: Setting
 ) -> Translation:
-    """With the widest pieces that fit."""
+    """One call that writes those arrays, with its rows cut into the fewest pieces that will do."""
     failures = []
     for cut in _cuts(frame):
         while True:

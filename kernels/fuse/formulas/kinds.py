@@ -11,10 +11,11 @@ from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.fuse.formulas import arithmetic
 from fusednorm.kernels.fuse.formulas.addresses import Frame
+from fusednorm.kernels.fuse.reasons import Reason, Refusal
 from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step, Steps, updated_parameter
-from fusednorm.kernels.ir.spec import SCOPE, XLA_SCOPE
+from fusednorm.kernels.ir.spec import FORCED_SCOPE, SCOPE, XLA_SCOPE
 from fusednorm.kernels.ir.values import Value
 from fusednorm.kernels.walking import walk
 
@@ -35,7 +36,7 @@ _SLICING = ("dynamic-slice", "dynamic-update-slice")
 
 
 def own_call(step: Step) -> Node | None:
-    """XLA may have wrapped it in a fusion, so that it reads slices in place."""
+    """The step's call of one of our layers' kernels. XLA may have wrapped it in a fusion, to read slices in place."""
     found = step.node and (
         step.node.called[0].with_opcode("custom-call") if step.node.opcode == "fusion" else [step.node]
     )
@@ -48,7 +49,7 @@ def own_launch(step: Step) -> Launch | None:
 
 
 def output_number(array: Array) -> int:
-    """Among those of the kernel of ours that writes it."""
+    """The array's place among the results of the kernel of ours that writes it."""
     assert array.origin is not None and array.origin.node is not None
     (number,), node = array.index or (0,), array.origin.node
     if node.opcode != "fusion" or node.called[0].root.opcode == "custom-call":
@@ -80,12 +81,25 @@ def reduction_of(node: Node) -> str | None:
 
 
 def scopes(step: Step) -> list[str]:
-    return list(dict.fromkeys(node.message.metadata.op_name for node in inside(step)))
+    return list(dict.fromkeys(node.op_name for node in inside(step)))
 
 
 def is_marked(step: Step) -> bool:
-    names = "\n".join(scopes(step))
-    return SCOPE in names and XLA_SCOPE not in names
+    return any(SCOPE in scope for scope in scopes(step)) and not is_kept_for_xla(step)
+
+
+def is_kept_for_xla(step: Step) -> bool:
+    return any(XLA_SCOPE in scope for scope in scopes(step))
+
+
+def is_forced(step: Step) -> bool:
+    return any(FORCED_SCOPE in scope for scope in scopes(step))
+
+
+def subject(step: Step) -> Node:
+    """The instruction that it is named for: its reduction, if that is under the mark."""
+    named = (node for node in inside(step) if SCOPE in node.op_name)
+    return max(named, key=lambda node: node.opcode == "reduce", default=step.instruction)
 
 
 def has_derivatives(step: Step) -> bool:
@@ -93,9 +107,12 @@ def has_derivatives(step: Step) -> bool:
 
 
 def direction(steps: Iterable[Step]) -> str:
-    """By what they give. XLA keeps one of two equal operations, so a forward may hold a few under a backward's name."""
+    """Whether they are of the "forward" or the "backward", by their results.
+
+    XLA keeps one of two equal operations, so a forward may hold a few under a backward's name.
+    """
     ends = [end for step in steps for end in inside(step) if end.opcode in ("fusion", "custom-call", "reduce")]
-    return "backward" if any("transpose(" in end.message.metadata.op_name for end in ends) else "forward"
+    return "backward" if any("transpose(" in end.op_name for end in ends) else "forward"
 
 
 def is_differentiated(step: Step) -> bool:
@@ -119,10 +136,21 @@ def reinterpretations(steps: Steps, step: Step) -> list[tuple[np.dtype, np.dtype
     return [(old, new) for old, new in pairs if old != new]
 
 
-def obstacle(step: Step) -> str | None:
-    """Why it can be in no group."""
-    if step.node is None or step.node.opcode != "fusion":
-        return None if own_launch(step) else "it is not a fusion"
+def _lacking(node: Node) -> Refusal:
+    opcode = node.operation.opcode
+    if opcode.endswith(("dot", "convolution")) or node.message.target.startswith(("__cublas", "__cudnn")):
+        return Refusal(Reason.MATMUL)
+    if opcode.startswith(("all-", "collective-", "reduce-scatter")):
+        return Refusal(Reason.COLLECTIVE)
+    return Refusal(Reason.OPERATION, opcode)
+
+
+def obstacle(step: Step) -> Refusal | None:
+    """Why it can't be read as formulas, in any frame."""
+    if step.node is None:
+        return Refusal(Reason.OUTSIDE)
+    if step.node.opcode != "fusion":
+        return None if own_launch(step) else _lacking(step.node)
     roots, call = [], own_launch(step) and own_call(step)
     for result in step.node.called[0].results:
         if call and result.behind("bitcast", "get-tuple-element") is call:
@@ -131,7 +159,7 @@ def obstacle(step: Step) -> str | None:
             roots.append(result.behind("bitcast").operands[1] if updated_parameter(result) else result)
     for node in reversed(walk(roots, lambda node: node.operands[:1] if node.opcode in _SLICING else node.operands)):
         if node.type.dtype.kind == "c" or node.type.dtype == "V1" or node.type.size == 0 or not _is_known(node):
-            return f"it has a {node.opcode} that our kernels lack"
+            return _lacking(next(iter(step.node.called[0].with_opcode("dot")), node))
     return None
 
 

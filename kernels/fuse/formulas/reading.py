@@ -19,11 +19,11 @@ from fusednorm.kernels.fuse.formulas.addresses import (
     Frame,
     Map,
     NeedsPiecesError,
-    UnreadableError,
     dense_strides,
     remapped,
 )
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.program import Node, Type
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
 from fusednorm.kernels.ir.operands import Move, Operand
@@ -85,13 +85,13 @@ class Reader:
             if (answer := self._values.get(needed)) is None:
                 pending.append((needed, self._read(needed)))
             if len(self._values) > _MOST_ELEMENTS:
-                raise UnreadableError("it has too many operations")
+                raise DeclinedError(Reason.TOO_LARGE, "it has too many operations")
         return answer
 
     def stored(self, step: Step, parameter: Node) -> Array:
         array = self.steps.operand(step, parameter.message.parameter_number)
         if self._is_inlined(array) or array.type.dtype != parameter.type.dtype:
-            raise UnreadableError("it needs an array in memory that it would work out itself")
+            raise DeclinedError(Reason.LOOP_INDEX, "it needs an array in memory that it would work out itself")
         return array
 
     def _in_its_kernel(self, array: Array, address: Address) -> Address:
@@ -103,7 +103,7 @@ class Reader:
         if wanted.shape != tuple(
             size if wanted.is_wide or axis not in call.spec.axes else 1 for axis, size in enumerate(call.shape)
         ):
-            raise UnreadableError("it reads a sum over rows")
+            raise DeclinedError(Reason.SUM_OVER_ROWS, "it reads a sum over rows")
         return self.remapped(address, list(zip(wanted.shape, dense_strides(call.shape), strict=True)))
 
     def _of_operand(self, step: Step, number: int, address: Address) -> Reading:
@@ -148,7 +148,7 @@ class Reader:
             case "broadcast" | "transpose" | "copy" | "reshape" | "slice" | "reverse" | "dynamic-slice":
                 return (yield Element(step, node.operands[0], self._moved(step, node, address)))
         if node.opcode not in arithmetic.OPCODES:
-            raise UnreadableError(f"it reads the result of a {node.opcode}")
+            raise DeclinedError(Reason.OPERATION, f"it reads the result of a {node.opcode}")
         node, operands = arithmetic.without_widening(node)
         arguments = []
         for operand in operands:
@@ -225,10 +225,10 @@ class Reader:
     def _across(self, address: Address, kept: Map, summed: Map) -> list[Address]:
         """The pieces of the row that a reduction at that address takes."""
         if self.frame.is_wide(address):
-            raise UnreadableError("it reads a sum that is not along its rows")
+            raise DeclinedError(Reason.SUM_OVER_ROWS, "it reads a sum that is not along its rows")
         pieces, row = self.frame.along_a_row(math.prod(size for size, _ in summed)), self.remapped(address, kept)
         if len(pieces) > MOST_PIECES:
-            raise UnreadableError("it sums along longer rows too")
+            raise DeclinedError(Reason.LAYOUT, "it sums along longer rows too")
         return [row.plus(self.remapped(piece, summed)) for piece in pieces]
 
     def _in_a_block(self, address: Address, size: int, kept: Map, summed: Map) -> Address:
@@ -266,7 +266,7 @@ class Reader:
         return -value if how == "min" else value
 
     def _of_own_call(self, step: Step, value: Value, address: Address) -> Reading:
-        """Every address is one in the call's full shape."""
+        """Reads a value of one of our layers' formulas. Every address here is one in that call's full shape."""
         launch = kinds.own_launch(step)
         assert launch is not None
         call, arguments = launch.call, []

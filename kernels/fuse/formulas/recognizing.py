@@ -66,7 +66,7 @@ def _recognized(value: Value) -> Value:
 
 
 def _without_their_casts(roots: Pieces) -> Pieces:
-    """JAX widens a 16-bit function's argument. That needs no rounding, if only the function and its slope read it."""
+    """The formulas without the rounding of an argument that only its function and that function's slope read."""
     values = in_order(roots)
     casts = {x for value in values if value.op in _FUNCTIONS for x in value.arguments if x.op == "round_forward"}
     others = {x for value in values if value.op not in (*_FUNCTIONS, "mul") for x in value.arguments}

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 from fusednorm.kernels.backends.planning.geometry import strides_of
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds
-from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, UnreadableError, composed
+from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, composed
 from fusednorm.kernels.fuse.formulas.reading import MOST_PIECES, Reader, in_memory_order, kept_by
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step, Steps, updated_parameter
 from fusednorm.kernels.ir.table import REDUCTIONS
@@ -51,7 +52,7 @@ def _last_sum(result: Node) -> Node | None:
 
 
 def second_stage(steps: Steps, array: Array) -> Finish | None:
-    """XLA sums many rows in two kernels. This is the second, if it is all that reads the first."""
+    """The second of the two kernels in which XLA sums many rows, if nothing else reads the first one's array."""
     step = next(iter(array.readers), steps.end)
     if len(array.readers) > 1 or not step.node or step.node.opcode != "fusion" or len(array.memory) > 1:
         return None
@@ -72,7 +73,7 @@ def second_stage(steps: Steps, array: Array) -> Finish | None:
 
 
 def frame_of_both_stages(steps: Steps, array: Array) -> list[Frame]:
-    """XLA may sum each pixel's groups of channels first, and only then the pixels. A row is then all of a pixel."""
+    """A frame whose rows are whole pixels, if XLA sums each pixel's groups of channels first and then the pixels."""
     source, second = kinds.source_of(array), second_stage(steps, array)
     if not second or isinstance(source, Value):
         return []
@@ -82,18 +83,18 @@ def frame_of_both_stages(steps: Steps, array: Array) -> list[Frame]:
         kept_by(source), kept_by(second.summing)
     )
     is_grouped = (by_pixel, by_group, by_channel) == (0, 1, 0)
-    return [Frame.of(source.operands[0].type.size // (groups * size), groups * size, 1)] * is_grouped
+    return [Frame.of(source.operands[0].type.size // (groups * size), groups * size, 1)] if is_grouped else []
 
 
 def _throughout(reader: Reader, size: int) -> list[Address]:
     pieces = [reader.frame.of_each_row()] if size == reader.frame.rows else reader.frame.throughout(size)
     if len(pieces) > MOST_PIECES:
-        raise UnreadableError("it writes much longer rows")
+        raise DeclinedError(Reason.LAYOUT, "it writes much longer rows")
     return pieces
 
 
 def _for_each_block(reader: Reader, step: Step, source: Node) -> dict[Address, Value]:
-    """XLA may lay scales out row by row, or block by block."""
+    """The formula of an array with a number for each block, which XLA may lay out by rows or by blocks."""
     frame, count = reader.frame, source.type.size // reader.frame.rows
     (element,), size = frame.throughout(frame.rows * frame.width), frame.width // count
 
@@ -103,7 +104,7 @@ def _for_each_block(reader: Reader, step: Step, source: Node) -> dict[Address, V
 
     try:
         return laid_out(count, 1)
-    except UnreadableError:
+    except DeclinedError:
         return laid_out(1, frame.rows)
 
 
@@ -117,14 +118,14 @@ def _summed(
     kept = math.prod(count for count, stride in zip(reader.frame.sizes, first.strides, strict=True) if stride)
     columns = first.strides[reader.frame.column_axes]
     if kept * len(by_place) != size or any(columns) != all(columns):
-        raise UnreadableError("it sums parts of its rows")
+        raise DeclinedError(Reason.LAYOUT, "it sums parts of its rows")
     is_along = over_columns and not any(columns)
     combine = functools.partial(apply, REDUCTIONS[how].combiner)
     return {at: apply(how, *each) if is_along else functools.reduce(combine, each) for at, each in by_place.items()}
 
 
 def _unpadded(summing: Node) -> tuple[Node, Map | None]:
-    """Its operand. XLA pads rows with zeros to sum them in even slabs."""
+    """Its operand without the zeros that XLA pads rows with to sum them in even slabs, and where it lies in those."""
     node, start = summing.operands
     pad = node.behind("bitcast")
     if pad.opcode != "pad" or pad.operands[1].number != start.number:
@@ -191,7 +192,7 @@ def _of_own_call(reader: Reader, array: Array, step: Step, value: Value) -> Resu
     pieces = reader.frame.throughout(math.prod(call.shape))
     is_for_each_row = math.prod(wanted.shape) == math.prod(call.shape) // call.width == reader.frame.rows
     if len(pieces) > MOST_PIECES or not (wanted.is_wide or is_for_each_row):
-        raise UnreadableError("its arrays have other rows")
+        raise DeclinedError(Reason.LAYOUT, "its arrays have other rows")
     if not wanted.is_wide:
         return Result(array, {reader.remapped(pieces[0], kept): reader.value(step, value, pieces[0])}, array.type.size)
     terms = [(reader.remapped(piece, kept), reader.value(step, value, piece)) for piece in pieces]
@@ -200,7 +201,7 @@ def _of_own_call(reader: Reader, array: Array, step: Step, value: Value) -> Resu
     size, slabs = math.prod(wanted.shape), math.prod(written.shape[axis] for axis in slabs_at)
     slab = strides[slabs_at[-1]] if slabs_at else size
     if slabs_at and strides[slabs_at[0]] * written.shape[slabs_at[0]] != slab * slabs:
-        raise UnreadableError("its partial sums lie apart")
+        raise DeclinedError(Reason.SUM_OVER_ROWS, "its partial sums lie apart")
     return Result(array, _summed(reader, terms, size, True), size, slab, slabs)
 
 
@@ -213,7 +214,7 @@ def read(reader: Reader, array: Array) -> Result:
         updating = source.behind("bitcast")
         whole, part, *places = updating.operands
         if whole.behind("bitcast") is not parameter:
-            raise UnreadableError("it updates an array twice")
+            raise DeclinedError(Reason.LOOP_INDEX, "it updates an array twice")
         corner = Address((0,) * len(reader.frame.sizes), *reader.corner(step, updating.type, part.type, places))
         there = in_memory_order(part.type, updating.type.strides)
         pieces = _throughout(reader, part.type.size)

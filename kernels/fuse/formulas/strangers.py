@@ -79,6 +79,8 @@ def _at_the_borders(steps: Steps, is_entry: bool) -> tuple[set[Node], set[Node]]
 
 def twins_across_borders(program: Program) -> set[Node]:
     """The kernels to leave to XLA, if a maximum may cross a border and meet a value that is worked out again there."""
+    if not any(computation.with_opcode(*_BORDERS) for computation in program.launching()):
+        return set()
     found = [_at_the_borders(Steps(each, caller), caller is None) for each, caller in program.launching().items()]
     sending, receiving = (set[Node]().union(*each) for each in zip(*found, strict=True))
     return sending | receiving if sending and receiving else set()

@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
 
 def lines_of(equation: Any) -> Lines:
-    """Without Flax's, which are the same for all of its norms."""
+    """The lines where it was traced, without Flax's, which are the same for all of its norms."""
     return tuple(
         f"{os.path.basename(frame.file_name)}:{frame.start_line}:{frame.start_column} ({frame.function_name})"
         for frame in jaxprs.user_frames(equation)
@@ -34,7 +34,7 @@ def _alike(names: Sequence[str]) -> list[list[int]]:
 
 
 def names(places: Sequence[Place]) -> list[str]:
-    """Its path or its line. Those that share one go by the calls that differ, and those in a loop by their order."""
+    """Each one's path or line. Those that share one go by the calls that differ, and those in a loop by their order."""
     found = [place.path or next(iter(place.lines), "norm") for place in places]
     for group in _alike(found):
         levels = zip(*(places[index].lines for index in group), strict=False)

@@ -1,0 +1,105 @@
+"""What pays. A cost is a time, given as the bytes that a copy would move in as long.
+
+Nothing here bears on a program's values, and a forced merge heeds little of it.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping
+
+from fusednorm.kernels.backends import defaults
+from fusednorm.kernels.backends import triton as triton_backend
+from fusednorm.kernels.backends.machine_code import arithmetic
+from fusednorm.kernels.backends.planning.geometry import Geometry
+from fusednorm.kernels.backends.triton import plans
+from fusednorm.kernels.backends.triton.codegen import cheaper
+from fusednorm.kernels.fuse.deciding.merged import Merged, bytes_read
+from fusednorm.kernels.fuse.decisions import Build, Verdict
+from fusednorm.kernels.fuse.formulas.calls import Translation
+from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+from fusednorm.kernels.ir.spec import Call
+from fusednorm.kernels.ir.table import COMPARISONS, ELEMENTWISE
+from fusednorm.kernels.ir.values import Value, in_order
+
+Verdicts = Mapping[Build, Verdict]
+_LEAST_GAIN = 1 / 16  # Of a group's bytes. Less may be lost to a kernel's own pace, and is not worth its compiling.
+_FREE_SHARE = 0.8  # Of a kernel's time, that its arithmetic may take before it slows the kernel down.
+_MOST_FORCED_SHARE = 8  # A longer kernel would take minutes to compile.
+_PLANS_TRIED = 3
+_LEAST_RUN = 64  # Bytes, as HBM transfers them.
+# For an element. A product and a sum may become one.
+_FEWEST_INSTRUCTIONS = dict.fromkeys(("add", "sub", "mul", "div"), 0.5)
+_FEWEST_INSTRUCTIONS |= dict.fromkeys(("select", "max2", "min2", "round_unstored", *COMPARISONS), 1)
+_FEWEST_INSTRUCTIONS |= {name: 4 for name, record in ELEMENTWISE.items() if record.is_costly}
+
+
+@functools.lru_cache(maxsize=1024)
+def _least_share(call: Call) -> float:
+    """A lower bound on its arithmetic share, from its formulas alone, so that a hopeless kernel is never compiled."""
+    formula, geometry = cheaper.formula_of(call), Geometry.of(call)
+    values = in_order([*formula.summed, *formula.results])
+    narrow = set[Value]()  # With one number for each block of a quantizer, or the same for all rows.
+    for value in values:
+        is_shared = value.op == "load" and not call.tensors[value.attribute.name].is_activation
+        if is_shared or value.op == "block_max" or not value.is_wide or narrow.issuperset(value.arguments or [value]):
+            narrow.add(value)
+    instructions = sum(_FEWEST_INSTRUCTIONS.get(value.op, 0) for value in values if value not in narrow)
+    nbytes = sum(t.nbytes for t in call.tensors.values() if t.layout)
+    return arithmetic.least_share(instructions * math.prod(geometry.shape), nbytes, call.gpu)
+
+
+def _is_scattered(call: Call) -> bool:
+    geometry = Geometry.of(call)
+    rows = ((t, t.pieces * call.width, geometry.strides(t).row) for t in call.tensors.values() if t.is_activation)
+    is_short = (length < stride and length * t.dtype.itemsize < _LEAST_RUN for t, length, stride in rows)
+    return geometry.rows_are_contiguous and any(is_short)
+
+
+def _is_usable(build: Build, verdict: Verdict) -> bool:
+    return verdict.fits and (build.is_forced or not verdict.spills)
+
+
+def is_as_hoped(build: Build, verdict: Verdict) -> bool:
+    """Whether a search that did not know the verdict would have chosen the same with it."""
+    return _is_usable(build, verdict) and (build.is_forced or verdict.arithmetic_share <= _FREE_SHARE)
+
+
+def best_build(call: Call, verdicts: Verdicts) -> Build:
+    """The call with its first plan that is not known to be bad. It declines a call that no plan would make fast."""
+    if call.spec.needs_kernel:
+        if _least_share(call) > _MOST_FORCED_SHARE:
+            raise DeclinedError(Reason.TOO_LARGE, "it has too many operations")
+    elif reason := defaults.unsuited_layout(call):
+        raise DeclinedError(Reason.SHAPE, reason)
+    elif _is_scattered(call):
+        raise DeclinedError(Reason.SHAPE, "its rows are too short to read apart")
+    first = triton_backend.plan_for(call)
+    for plan in itertools.islice(itertools.chain([first], plans.with_fewer_registers(call, first)), _PLANS_TRIED):
+        if _is_usable(build := Build(call, plan), verdicts.get(build, Verdict())):
+            return build
+    raise DeclinedError(Reason.TOO_LARGE, "it would spill registers")
+
+
+def slowdown(build: Build, verdicts: Verdicts) -> float:
+    """How many times as long as its bytes the kernel takes, for its arithmetic."""
+    share = verdicts[build].arithmetic_share if build in verdicts else _least_share(build.call)
+    return max(1.0, share / _FREE_SHARE)
+
+
+def cost(merged: Merged, verdicts: Verdicts) -> float:
+    return merged.bytes if merged.build.is_forced else merged.bytes * slowdown(merged.build, verdicts)
+
+
+def cost_as_it_is(translation: Translation) -> int:
+    """The bytes of the one kernel of XLA's that was translated. Its partial sums are read once more."""
+    call, results = translation.call, translation.outputs
+    written = 0
+    for operand in call.results:
+        result = results[operand.name]
+        written += operand.nbytes if result.updates else result.array.type.nbytes * (2 if result.slab else 1)
+    return bytes_read((t for t in call.operands if t.layout), translation.inputs) + written
+
+
+def least_gain(merged: Merged, cost_before: float) -> float:
+    return -math.inf if merged.build.is_forced else cost_before * _LEAST_GAIN

@@ -1,0 +1,106 @@
+"""Makes a NumPy function of the program that a forced `fuse` gives for an H100, with our kernels in the interpreter.
+
+XLA is stopped once it has scheduled the program, and no kernel is compiled: a forced merge doesn't depend on that.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fusednorm.kernels import backends
+from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.compat import jaxprs, lowering_rules, staging
+from fusednorm.kernels.fuse import hook, marking, records
+from fusednorm.kernels.fuse.applying import apply
+from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.decisions import Verdict
+from fusednorm.kernels.fuse.running.executor import Executor, on_memory
+from fusednorm.kernels.fuse.running.on_cpu import Runner
+from fusednorm.kernels.fuse.verifying import verify
+from fusednorm.kernels.hlo import messages, traffic
+from fusednorm.kernels.hlo.program import Node, Program
+from fusednorm.kernels.ir.device import H100
+from fusednorm.kernels.ir.spec import Spec
+from fusednorm.kernels.offline import relocation
+
+_KEPT = 16
+_recent: collections.OrderedDict[str, "_Interpreted"] = collections.OrderedDict()  # By the text of their programs.
+
+
+def _kernel(host_functions: Sequence[Runner], node: Node) -> Runner:
+    from fusednorm.kernels.backends.triton import interpreter  # Late, as it imports Triton.
+
+    if node.message.target == lowering_rules.HOST_TARGET:  # A layer, or another `fuse`, that is interpreted itself.
+        return host_functions[int(node.config)]
+    notes = (messages.attribute(node.message, key) for key in (noted.KEY, traffic.KERNEL_NOTE))
+    if not (launch := next(filter(None, map(noted.launch_of, notes)), None)):
+        raise backends.UnsupportedError(
+            f"interpret=True can't run the custom call {node.message.target} on the CPU. If it is a Pallas layer, give "
+            "that layer interpret=True too. Otherwise put fuse around the parts of the function before and after it."
+        )
+    return on_memory(node, functools.partial(interpreter.run, launch))
+
+
+class _Interpreted:
+    def __init__(self, lowered: relocation.Relocated, host_functions: Sequence[Runner]) -> None:
+        self.program, target = hook.scheduled(lowered.program, {"xla_gpu_autotune_level": 0})
+        decisions = decide(self.program, target, judge=lambda build: Verdict())
+        verify(self.program, decisions)
+        stand_in = messages.Instruction(opcode="custom-call")
+        merged = Program(apply(self.program, decisions, lambda build: [stand_in] * len(build.launches)))
+        self.records, self._lowered = decisions.records, lowered
+        self._executor = Executor(merged, lowered.devices, functools.partial(_kernel, host_functions))
+        self._lock, self._last = threading.Lock(), (list[bytes](), list[np.ndarray]())
+
+    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Each device of a sharded caller asks for the same whole result, which is worked out once."""
+        with self._lock:
+            if (given := [b"", *(np.asarray(array).tobytes() for array in arrays)]) != self._last[0]:
+                self._last = given, self._executor(arrays, self._lowered.shardings, self._lowered.results)
+            return self._last[1]
+
+
+def _by_itself(jaxpr: Any, spec: Spec, name: str) -> Any:
+    """The jaxpr under a forced mark, for arrays with no keys in them, and outside any `shard_map` that it was in."""
+    function = marking.marked(jaxpr, dataclasses.replace(spec, implementation="triton", interpret=False), name)
+    avals = [*jaxpr.in_avals, *jaxpr.out_avals]
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.make_jaxpr(jaxprs.on_key_data(function, jaxpr.in_avals))(*map(jaxprs.key_data_type, jaxpr.in_avals))
+    mesh = jax.sharding.get_abstract_mesh()
+
+    def lower_in_place(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
+        with jaxprs.as_in_shard_map(mesh, avals):
+            return lowering_rules.lower_as(function, jaxpr, ctx, values)
+
+    with lowering_rules.untyped(avals):
+        inputs, outputs = (
+            [lowering_rules.bare_type(jaxprs.key_data_type(a)) for a in each]
+            for each in (jaxpr.in_avals, jaxpr.out_avals)
+        )
+        return jax.make_jaxpr(lambda *arrays: staging.stage(lower_in_place, arrays, outputs))(*inputs)
+
+
+def host_function(jaxpr: Any, spec: Spec, name: str) -> Callable[..., list[np.ndarray]]:
+    """A function of the jaxpr's inputs, with its keys as their data. It logs the pass's decisions."""
+    with jax.core.eval_context(), lowering_rules.keeping_f64([*jaxpr.in_avals, *jaxpr.out_avals]):
+        alone, is_manual = _by_itself(jaxpr, spec, name), jax.sharding.get_abstract_mesh().manual_axes
+        with (
+            lowering_rules.collecting_host_functions() as host_functions,
+            lowering_rules.untyped(()) if is_manual else contextlib.nullcontext(),
+        ):
+            lowered = relocation.lower_whole(alone, H100)
+    text = lowered.program.as_text(debug_info=True)
+    found = _recent.pop(text, None) or _Interpreted(lowered, host_functions)
+    if not host_functions:  # The text does not say what those do.
+        _recent[text] = found
+    while len(_recent) > _KEPT:
+        _recent.popitem(last=False)
+    records.log(found.program, found.records)
+    return found
