@@ -150,9 +150,9 @@ def main(command_line: list[str] | None = None) -> None:
     trained = model.clone(attention="cudnn" if arguments.dtype == "bfloat16" else None)
     print(fusednorm.report(trained.apply, variables, np.resize(tokens, (8, 2048))), end="\n\n")
 
-    # By default `fuse` leaves a lone RMSNorm to XLA in inference. This forces the kernels that training gets.
+    # By default `fuse` leaves a lone RMSNorm to XLA in inference. This forces every merge that is legal.
     fused = fusednorm.fuse(model.apply, implementation="triton", interpret=not has_gpu)
-    where = jax.devices()[0].device_kind + ", kernels interpreted" * (not has_gpu)
+    where = jax.devices()[0].device_kind if has_gpu else "an H100's program, interpreted on the CPU"
     print(f"Perplexity of {REPOSITORY} in {arguments.dtype} on {len(tokens)} tokens ({where})")
     plain, ours = (perplexity(apply, variables, tokens) for apply in (model.apply, fused))
     print(f"  without fuse {plain:8.3f}\n  with fuse    {ours:8.3f}  {ours / plain - 1:+.3%}")

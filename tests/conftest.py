@@ -86,12 +86,6 @@ def x64():
 
 
 @pytest.fixture
-def rewriter(monkeypatch):
-    """A plain `fuse` takes the rewriter under `jit` too, as it does on JAX 0.10."""
-    monkeypatch.setattr(compat, "HAS_HOOK", False)
-
-
-@pytest.fixture
 def no_plan_is_ignored(monkeypatch):
     """Or a test of a plan would run the built-in one."""
     tried, used, trying, valid_plan = [], [], tuning.trying, tuning.valid_plan

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from fusednorm.kernels.fuse import records
+from fusednorm.kernels.hlo.program import Program
+
 _PATH = re.compile(r"(\w+) of \w+\[[^]]*\]: (\w+(?: interpreted)?), because ")
 
 
@@ -17,6 +20,10 @@ def recorded(kinds: Sequence[str] = ("forward", "tangent", "backward", "norm")) 
 
     class Recorder(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
+            if decision := getattr(record, "decision", None):
+                if getattr(record, "is_interpreted", False) and decision.kernel and decision.direction in kinds:
+                    paths.append("triton interpreted")
+                return
             paths.extend(path for kind, path in _PATH.findall(record.getMessage())[:1] if kind in kinds)
 
     logger, recorder = logging.getLogger("fusednorm"), Recorder()
@@ -33,13 +40,13 @@ def recorded(kinds: Sequence[str] = ("forward", "tangent", "backward", "norm")) 
 
 
 def summary(taken: Sequence[str]) -> str:
-    """Empty where `fuse` left a function as it was, since nothing of ours is lowered then."""
+    """The distinct paths as one text. It is empty where `fuse` left a function as it was."""
     return ", ".join(dict.fromkeys(taken))
 
 
 def with_merged(path: str, program: jax.stages.Compiled | None) -> str:
-    """The pass runs only as XLA compiles, so its kernels are read from the result."""
-    is_merged = program is not None and "fusednorm_merged" in (program.as_text() or "")
+    """The path with the pass's kernels, which are made only as XLA compiles that program."""
+    is_merged = program is not None and any(each.kernel for each in records.read(Program.of(program)))
     return summary([*filter(None, path.split(", ")), "triton"]) if is_merged else path
 
 

@@ -25,7 +25,7 @@ from fusednorm.bench.workloads import cases, selection, shapes, sites
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.selection import Selection
 from fusednorm.bench.workloads.sites import Site
-from fusednorm.kernels import backends, compat
+from fusednorm.kernels import backends
 from fusednorm.kernels.ir import device
 
 PAST_INT32 = (
@@ -152,7 +152,7 @@ def _sections(chosen: Selection, machine: Machine) -> list[Section]:
                 )
             sections.append(Section(name, name, jobs))
     if jobs := _fuse_jobs(chosen, machine):
-        names = list(chosen.implementations) or ["default"] * (compat.HAS_HOOK and not machine.interpret) + ["triton"]
+        names = list(chosen.implementations) or (["triton"] if machine.interpret else ["default", "triton"])
         able = [name for name in names if name in sites.IMPLEMENTATIONS]
         sections += [Section(f"fuse on {name}", name, jobs) for name in able or names]
     return sections

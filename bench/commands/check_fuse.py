@@ -48,7 +48,8 @@ def _start_site(site: Site, name: str, machine: Machine, pool: Executor) -> Star
 
 
 def _start_block(config: BlockConfig, name: str, machine: Machine, pool: Executor) -> Started:
-    if reason := config.misfit or machine.too_large(config.needed_bytes(block_models.LAYERS)):
+    unforced = sites.obstacle_to_forcing(machine.gpu or device.INTERPRETED) if name != "default" else None
+    if reason := config.misfit or unforced or machine.too_large(config.needed_bytes(block_models.LAYERS)):
         return results.skipped(reason), None
     flax, fused = config.build("flax"), config.build("fuse", **selection.backend_options(name, machine.interpret))
     types = models.structs(config, flax)

@@ -65,12 +65,11 @@ def norm_rows(subject: Subject, name: str, gpu: Gpu) -> Iterator[Row]:
         if "bytes" in row:
             row["bytes_over_least"] = row["bytes"] / subject.least_bytes()[phase]
         yield {"kind": f"{subject.kind_prefix}cost", **common, "phase": phase, **row}
-    backend = "triton" if isinstance(subject, Site) and name == "default" else name  # Regions have no other.
-    if isinstance(subject, Site) and sites.takes_the_pass(name):
-        subject = subject.for_the_pass()
-    is_merged = isinstance(subject, Site) and subject.is_merged
-    if backend not in backends.BACKENDS or subject.obstacle(name if is_merged else backend, gpu):
+    backend = "triton" if isinstance(subject, Site) and name == "default" else name  # `fuse` has no other.
+    if backend not in backends.BACKENDS or reason:
         return
+    if isinstance(subject, Site):
+        subject = dataclasses.replace(subject, is_forced=name != "default")
     for _, call in subject.calls(gpu):
         try:
             kernels = [
@@ -85,7 +84,7 @@ def norm_rows(subject: Subject, name: str, gpu: Gpu) -> Iterator[Row]:
             "implementation": backend,
             "phase": call.region.direction or call.kind,
         }
-        about |= {"merged": call.region.is_merged} if isinstance(subject, Site) else {}
+        about |= {"merged": call.region.is_merged, "forced": subject.is_forced} if isinstance(subject, Site) else {}
         for kernel in kernels:
             yield about | {field: value for field, value in kernel.items() if field not in _INTERNAL_FIELDS}
 
@@ -118,7 +117,7 @@ def compile_stack(config: Config, name: str, gpu: Gpu, variant: str = "swapped")
         compiled = offline.compile_for(shapes.training_step(model.forward), values, gpu=gpu)
     seconds = time.perf_counter() - start
     built = sum(path in backends.BACKENDS for path in taken)
-    built += sum(launch.call.region.is_merged for launch in noted.launches_in(compiled.as_text() or ""))
+    built += sum(launch.call.region.is_merged for launch in noted.launches_in(compiled))
     return {"seconds": seconds, "fused_launches": len(traffic.count(compiled).kernels), "kernels_built": built}
 
 

@@ -104,9 +104,8 @@ def _enter(contestant: Contestant, inputs: Sequence[Arrays], machine: Machine, p
     if reason := subject.obstacle(name, machine.gpu or device.INTERPRETED):
         raise UnavailableError(reason)
     forward = subject.forward(**selection.backend_options(name, machine.interpret))
-    # Only the rewriter changes what a forward saves, so any other backward needs the same help as Flax's.
+    # `fuse` does not change what a forward saves, so its backward needs the same help as Flax's.
     is_as_written = isinstance(subject, Site) and not subject.place.by_hand
-    is_as_written &= machine.gpu is None or sites.takes_the_pass(name)
     return contestants.enter(forward, inputs, pool, contestants.saving_sums(forward) if is_as_written else None)
 
 

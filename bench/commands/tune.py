@@ -1,5 +1,6 @@
 """`tune`: times each back end's candidate plans, and saves those that are right and beat the built-in ones."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from fusednorm.bench.timing.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.bench.workloads import contestants, selection, shapes
 from fusednorm.bench.workloads.selection import Selection, Subject, Workload
-from fusednorm.bench.workloads.sites import Site
+from fusednorm.bench.workloads.sites import NO_KERNEL, Site
 from fusednorm.kernels import backends
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.ir import device
@@ -48,15 +49,14 @@ class Candidate(NamedTuple):
 
 
 def _sites(chosen: Selection, gpu: Gpu) -> list[Site]:
-    """With the kernels of a plain `fuse`, unless Triton was named, as it is to force the rewriter."""
+    """The sites, with the kernels of a plain `fuse` unless Triton was named."""
     is_forced = "triton" in chosen.implementations or gpu == device.INTERPRETED
-    return [site if is_forced else site.for_the_pass() for site in chosen.sites()]
+    return [dataclasses.replace(site, is_forced=is_forced) for site in chosen.sites()]
 
 
 def _options(search: Search, candidate: Candidate, machine: Machine) -> dict[str, Any]:
-    return selection.backend_options(
-        "default" if search.call.region.is_merged else candidate.backend, machine.interpret
-    )
+    is_default = search.call.region.is_merged and not search.call.spec.needs_kernel
+    return selection.backend_options("default" if is_default else candidate.backend, machine.interpret)
 
 
 def _searches(chosen: Selection, gpu: Gpu) -> list[Search]:
@@ -203,12 +203,12 @@ def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> 
     _save(machine.gpu, {})  # Finds out now, and not after the search, whether it can.
     names = [name for name in backends.BACKENDS if name in (chosen.implementations or backends.BACKENDS)]
     searches = _searches(chosen, machine.gpu)
-    for_regions = ["triton"] if "triton" in names else names  # Another gets a row that says why not.
-    fields = [for_regions if isinstance(search.subject, Site) else names for search in searches]
+    for_sites = ["triton"] if "triton" in names else names  # Another gets a row that says why not.
+    fields = [for_sites if isinstance(search.subject, Site) else names for search in searches]
     try:
         for site in _sites(chosen, machine.gpu):
             if site.misfit or not site.calls(machine.gpu):
-                skipped = results.skipped(site.obstacle("triton", machine.gpu) or "")
+                skipped = results.skipped(site.obstacle("triton", machine.gpu) or NO_KERNEL)
                 report.results.add([_about(site) | {"phase": "training", "implementation": "triton"} | skipped])
         for index, search in enumerate(report.track("tune", searches)):
             share = budget.share(len(fields[index]) / sum(map(len, fields[index:])))

@@ -15,10 +15,7 @@ from fusednorm import fuse, group_norm
 from fusednorm.bench.accuracy import Error, quantized, unfused
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import CONSTANTS, PHASES, Forward
-from fusednorm.kernels import backends
-from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Arrays, Shape
-from fusednorm.kernels.ir.spec import Call
 
 F32 = jnp.float32
 HEAD, GROUPS = 128, 32
@@ -28,7 +25,7 @@ Types = dict[str, jax.ShapeDtypeStruct]
 
 @dataclasses.dataclass(frozen=True)
 class Neighbourhood:
-    """Its function's arguments say by their names what they are: see `types_at`."""
+    """A norm with its neighbours. The function's arguments say by their names what they are: see `types_at`."""
 
     function: Callable[..., Any]
     # What has to cross memory, in arrays of x's shape and dtype. Parameters and tables come on top.
@@ -39,12 +36,9 @@ class Neighbourhood:
     shapes: tuple[Shape, ...] = ((16384, 4096),)
     small_shape: Shape = (4 * 13, 384)  # For a CPU.
     width_multiple: int = 1
-    launches: int = 1  # Of kernels, each way.
-    is_split: bool = False  # A norm's row spans all of a sample's tokens.
     by_hand: Callable[..., Any] | None = None  # The same with one of our functions, which then stands in for `fuse`.
 
     phases: ClassVar[tuple[str, ...]] = PHASES
-    needs_the_pass: ClassVar[bool] = False
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -91,12 +85,6 @@ class Neighbourhood:
         """Of what a `training_step` found, against the unfused function in a wider dtype on the same rounded inputs."""
         gradients = {f"d{name}": gradient for name, gradient in found[1].items()}
         return self.oracle({**inputs, **_named(cotangents, "dy")}).errors(_named(found[0]) | gradients)
-
-    def calls(self, types: Types, gpu: Gpu) -> list[Call]:
-        """The distinct forwards and backwards of a fused training step."""
-        step = training_step(self.fused(implementation="triton"))
-        jaxpr = jax.make_jaxpr(step)(types, jax.eval_shape(self.function, **types))
-        return list(dict.fromkeys(map(backends.at_full_width, shapes.calls_in(jaxpr, gpu))))
 
     def least_bytes(self, types: Types) -> dict[str, int]:
         first = types[self.arguments[0]]
@@ -283,8 +271,6 @@ _on_images = functools.partial(
     backward_tensors=5,
     small_shape=(2, 7, 11, 64),
     width_multiple=GROUPS,
-    launches=3,
-    is_split=True,
 )
 NEIGHBOURHOODS = {
     place.function.__name__: place
@@ -301,7 +287,7 @@ NEIGHBOURHOODS = {
         Neighbourhood(rope_halves, 2, 3, width_multiple=2),
         Neighbourhood(rope_pairs, 2, 3, width_multiple=2),
         Neighbourhood(rope_part, 2, 3, width_multiple=4),
-        Neighbourhood(qkv_slices, 4, 7, width_multiple=2, launches=2),
+        Neighbourhood(qkv_slices, 4, 7, width_multiple=2),
         Neighbourhood(fp8_result, 1, 2, byte_tensors=1),
         _on_images(group_silu, shapes=_IMAGES),
         _on_images(group_time, shapes=_IMAGES[1:2]),

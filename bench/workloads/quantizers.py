@@ -21,7 +21,6 @@ class Quantizer(Neighbourhood):
     """Its function gives the residual sum, the 8-bit values, and their scales or their maximum."""
 
     phases: ClassVar[tuple[str, ...]] = ("forward",)  # The values go to a matmul that has its own derivative.
-    needs_the_pass: ClassVar[bool] = True
 
     def oracle(self, values: Mapping[str, Any]) -> quantized.Oracle:
         return quantized.Oracle(neighbourhoods.as_forward(self.function), values)

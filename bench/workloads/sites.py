@@ -18,21 +18,29 @@ from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourho
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.shapes import Forward, Structs
 from fusednorm.kernels import backends, compat, offline
-from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.fuse import hook
+from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Arrays, Shape
 from fusednorm.kernels.ir.spec import Call
 
-IMPLEMENTATIONS = ("triton", "default")  # Under any other, `fuse` makes no region.
-ONLY_TRITON = "regions run only on Triton"
-ONLY_THE_PASS = "only the pass fuses this quantizer, as the default on a GPU from JAX 0.11"
-_RAGGED_TOKENS = 67
+IMPLEMENTATIONS = ("triton", "default")  # `fuse` takes no other that makes a kernel.
+ONLY_TRITON = "fuse's kernels run only on Triton"
+NO_KERNEL = "fuse makes no kernel of it here; the fusednorm logger says why"
 
 
-def takes_the_pass(implementation: str) -> bool:
-    """Under `jit`, as everything here is. Otherwise it takes the rewriter."""
-    return compat.HAS_HOOK and implementation == "default"
+def obstacle_to_forcing(gpu: Gpu) -> str | None:
+    """Why `fuse` can't be forced on that GPU, or interpreted."""
+    if not compat.HAS_HOOK:
+        return Reason.OLD_JAX.value
+    try:
+        if gpu == device.INTERPRETED:
+            offline.devices()
+    except offline.NoGpuCompilerError as error:
+        return str(error)
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +50,7 @@ class Site:
     dtype: str = "bfloat16"
     param_dtype: str = "float32"
     hard: bool = False  # Rows are off zero and of different sizes, so that a stray lane or another row's sum shows.
-    is_merged: bool = False  # Its `calls` are those of the pass, and not the rewriter's.
+    is_forced: bool = False  # Its `calls` are those of implementation="triton".
 
     kind_prefix: ClassVar[str] = "fuse_"
     mode: ClassVar[str] = "default"
@@ -109,44 +117,31 @@ class Site:
 
     def calls(self, gpu: Gpu) -> list[tuple[str, Call]]:
         """Each distinct call, with the shortest phase that makes it. A phase may make any number."""
-        if self.is_merged:
-            return _merged_calls(self, gpu)
-        return [] if self.place.needs_the_pass else _calls(self, self.place, gpu)
-
-    def for_the_pass(self) -> "Site":
-        return dataclasses.replace(self, is_merged=compat.HAS_HOOK and not self.place.by_hand)
+        if self.place.by_hand:
+            return _calls(self, gpu)
+        return _merged_calls(self, self.place, gpu) if compat.HAS_HOOK and not self.misfit else []
 
     def obstacle(self, implementation: str, gpu: Gpu) -> str | None:
         if implementation not in IMPLEMENTATIONS:
             return ONLY_TRITON
         if self.misfit or implementation == "default":
             return self.misfit
-        if self.place.needs_the_pass:
-            return ONLY_THE_PASS
-        if not (calls := [call for _, call in self.calls(gpu)]):
-            return "fuse makes no kernel of it here; the fusednorm logger says why"
-        return shapes.refusal(implementation, calls)
+        if self.place.by_hand:
+            return shapes.refusal(implementation, [call for _, call in self.calls(gpu)])
+        return obstacle_to_forcing(gpu)
 
     def hard_cases(self) -> Iterator["Site"]:
-        """Ragged ones, the most wanted first. The last has this one's own shape."""
+        """Ragged cases like this one, the most wanted first. The last has its own shape."""
         samples, *inner, width = neighbourhoods.with_samples(self.shape)
-        tokens = math.prod(inner)
-        if self.is_merged:  # XLA's kernels change with the sizes, and each try is a compilation.
-            yield dataclasses.replace(self, shape=(samples, inner[0] + 3, *inner[1:], width), hard=True)
-            yield dataclasses.replace(self, hard=True)
-            return
-        if self.place.is_split:  # Its plans are for one size of image.
+        if self.place.by_hand:  # Its plans are for one size of image.
             yield dataclasses.replace(self, shape=(min(samples, 3), *inner, width), hard=True)
-        # A plan's key may hold which axis is the longest, or the row count's size and alignment.
-        powers = [2**power for power in range(tokens.bit_length())]
-        odd = [power + 3 for power in powers if power > _RAGGED_TOKENS]
-        for count in (min(_RAGGED_TOKENS, tokens + 1), *odd, *(power + math.gcd(tokens, 8) for power in powers)):
-            yield dataclasses.replace(self, shape=(samples, count, *[1] * (len(inner) - 1), width), hard=True)
+        else:  # XLA's kernels change with the sizes, and each try is a compilation.
+            yield dataclasses.replace(self, shape=(samples, inner[0] + 3, *inner[1:], width), hard=True)
         yield dataclasses.replace(self, hard=True)
 
 
 @functools.lru_cache(maxsize=256)
-def _calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str, Call]]:
+def _calls(site: Site, gpu: Gpu) -> list[tuple[str, Call]]:
     forward = site.forward(implementation="triton", interpret=gpu == device.INTERPRETED)
     with jax.enable_x64(site.uses_f64):
         values = site.structs()
@@ -161,20 +156,21 @@ def _calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str, Call]]
 
 
 @functools.lru_cache(maxsize=256)
-def _merged_calls(site: Site, gpu: Gpu) -> list[tuple[str, Call]]:
-    """As XLA compiles it for the GPU that is here, if that is the one."""
-    forward, found = site.forward(), dict[Call, str]()
+def _merged_calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str, Call]]:
+    """The calls that the pass decides on: for the GPU that is here, if that is the one."""
+    forward, found = site.forward(implementation="triton" if site.is_forced else None), dict[Call, str]()
     with jax.enable_x64(site.uses_f64):
         values = site.structs()
-        for phase in (phase for phase in site.phases if phase != "backward"):
+        for phase in (phase for phase in place.phases if phase != "backward"):
             arguments = shapes.operands(values) if phase == "forward" else values
             function = forward if phase == "forward" else shapes.training_step(forward)
             if device.target_gpu() == gpu:
-                compiled = jax.jit(function).lower(arguments).compile(measure.COMPILER_OPTIONS)
-            else:
-                compiled = offline.compile_for(function, arguments, gpu=gpu)
-            for launch in noted.launches_in(compiled.as_text() or ""):
-                found.setdefault(launch.call, phase)
+                scheduled = hook.scheduled(jax.jit(function).lower(arguments), measure.COMPILER_OPTIONS)
+            else:  # The interpreter runs an H100's program.
+                absent = device.H100 if gpu == device.INTERPRETED else gpu
+                scheduled = hook.scheduled(offline.lower(function, arguments, gpu=absent))
+            for kernel in decide(*scheduled).kernels:
+                found.setdefault(kernel.build.call, phase)
     return [(phase, call) for call, phase in found.items()]
 
 

@@ -115,7 +115,10 @@ def _neighbourhoods(cost: dict[str, Any], of_quantizers: bool = False) -> str:
 
 def _shares() -> str:
     documents = [results.load(file) for file in SHARES.values()]
-    rows = [[*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel", merged=True)] for each in documents]
+    rows = [
+        [*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel", merged=True, forced=False)]
+        for each in documents
+    ]
 
     def cell(found: list[Row], operation: str, phase: str) -> str:
         own = (row for row in found if (row["operation"], row["phase"]) == (operation, phase))

@@ -66,10 +66,9 @@ def cudnn_attention() -> Any:
     return None
 
 
-def refill(deleted: Any, values: Any, place: Any) -> None:
-    """Makes a deleted array hold those values again. `place` is its format, or its sharding if it was not committed."""
-    with jax.default_device(min(getattr(place, "sharding", place).device_set, key=lambda device: device.id)):
-        deleted._replace_with(jax.device_put(values, place if hasattr(place, "layout") else None))
+def point_at(array: Any, other: jax.Array) -> None:
+    """Makes the array hold the other's memory, and let go of its own. Their types and shardings must be equal."""
+    array._replace_with(other)
 
 
 def cupti() -> Any:

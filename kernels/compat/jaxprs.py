@@ -124,11 +124,23 @@ def first_callback(jaxpr: Any) -> str | None:
 
 
 def with_constants_first(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """The jaxpr with its constants as its first inputs, and those constants. They may be an outer trace's."""
-    if not jaxpr.consts:
+    """The jaxpr with some constants as its first inputs, and those: an outer trace's arrays, and large ones.
+
+    The others stay, as XLA compiles a program with small constants differently.
+    """
+    constants = list(jaxpr.consts)
+    moved = [
+        k for k, each in enumerate(constants) if isinstance(each, jax.core.Tracer) or jax.typeof(each).size > 2**16
+    ]
+    if not moved:
         return jaxpr, []
-    function = functools.partial(jax.core.eval_jaxpr, opened(jaxpr))
-    return jax.make_jaxpr(function)(list(jaxpr.consts), *jaxpr.in_avals), list(jaxpr.consts)
+
+    def function(given: list[Any], *arrays: jax.Array) -> list[jax.Array]:
+        filled = dict(enumerate(constants)) | dict(zip(moved, given, strict=True))
+        return jax.core.eval_jaxpr(opened(jaxpr), list(filled.values()), *arrays)
+
+    given = [constants[k] for k in moved]
+    return jax.make_jaxpr(function)(given, *jaxpr.in_avals), given
 
 
 def _is_key(array: Any) -> bool:

@@ -48,10 +48,10 @@ class Record:
         return f"{text}, because {self.refusal}" if self.refusal else text
 
 
-def log(program: Program, records: Sequence[Record]) -> None:
-    """Each entry has its `Record` as the attribute `decision`."""
+def log(program: Program, records: Sequence[Record], is_interpreted: bool = False) -> None:
+    """Logs each record. Its entry has the attributes `decision`, which is the record, and `is_interpreted`."""
     for record in records:
-        logger.info("fuse: %s", record, extra={"decision": record})
+        logger.info("fuse: %s", record, extra={"decision": record, "is_interpreted": is_interpreted})
     if not records:
         logger.info("fuse: %s has no reduction under fuse", program.message.name)
 
@@ -90,6 +90,7 @@ def read(program: Program) -> list[Record]:
     def record(row: dict[str, Any]) -> Record:
         refusal = row["refusal"] and Refusal(Reason[row["refusal"][0]], row["refusal"][1])
         fields: dict[str, Any] = {name: tuple(each) if isinstance(each, list) else each for name, each in row.items()}
-        return Record(**fields | {"outcome": Outcome(row["outcome"]), "refusal": refusal})
+        fields |= {"outcome": Outcome(row["outcome"]), "refusal": refusal}
+        return Record(**fields)
 
     return list(map(record, _noted(program, _KEY) or ()))

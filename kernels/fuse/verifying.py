@@ -125,15 +125,22 @@ class _Replay:
         own, inputs = self._held[node], [self._held[operand] for operand in node.operands]
         if node.opcode in ("while", *_BARRIERS):
             yield from ((array, inputs[0][index]) for index, array in own.items())
-        elif node.opcode == "fusion":
-            for array, result in zip(own.values(), node.called[0].results, strict=False):
+        elif node.operation.opcode == "fusion":
+            results = [array for index, array in own.items() if node.opcode == "fusion" or index[0] == 1]
+            for array, result in zip(results, node.operation.called[0].results, strict=False):
                 if (update := result.behind("bitcast")).opcode in ("dynamic-update-slice", "scatter"):
                     whole = update.operands[0].behind("bitcast", "dynamic-update-slice")
                     if whole.opcode == "parameter":
-                        yield array, inputs[whole.message.parameter_number][()]
-        if node.opcode in ("fusion", "custom-call"):
-            for alias in node.message.aliases:
-                yield own[tuple(alias.output_index)], inputs[alias.operand][tuple(alias.operand_index)]
+                        number = whole.message.parameter_number
+                        if node.opcode != "fusion":
+                            number = node.operation.operands[number].message.parameter_number
+                        yield array, inputs[number][()]
+        elif node.opcode.endswith("-done") and any(self._in_place(node.operands[0])):
+            yield from ((array, inputs[0][1, *index]) for index, array in own.items() if (1, *index) in inputs[0])
+        for alias in node.message.aliases:
+            pair = own.get(tuple(alias.output_index)), dict(enumerate(inputs)).get(alias.operand, {})
+            if pair[0] and (operand := pair[1].get(tuple(alias.operand_index))):
+                yield pair[0], operand
 
     def _effect(self, entry: Entry) -> _Effect:
         if isinstance(entry, Kernel):
@@ -141,9 +148,10 @@ class _Replay:
             outputs = {(each.origin, each.place): each.overwrites for each in entry.outputs.values()}
             in_place = [(array, inputs[name]) for array, name in outputs.items() if name]
             return _Effect(entry, list(inputs.values()), list(outputs), in_place)
-        # An asynchronous operation may read its operands until it is done.
-        operands = entry.operands + entry.operands[0].operands if entry.opcode.endswith("-done") else entry.operands
-        reads = [array for operand in operands for array in self._held[operand].values()]
+        reads = [array for operand in entry.operands for array in self._held[operand].values()]
+        if entry.opcode.endswith("-done"):  # Until then it may read the operands of its start.
+            start = self._effect(entry.operands[0])
+            reads += set(start.reads) - {operand for _, operand in start.in_place}
         return _Effect(entry, reads, list(self._held[entry].values()), list(self._in_place(entry)))
 
     def _effects(self, entries: Sequence[Entry]) -> list[_Effect]:

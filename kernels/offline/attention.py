@@ -124,7 +124,7 @@ def add_recipe_to_jaxs_error() -> None:
     def check(original: Callable[..., Any]) -> Any:
         try:
             return original()
-        except RuntimeError as error:
+        except Exception as error:
             error.add_note(
                 "To get shapes for fusednorm.report with no GPU, use fusednorm.eval_shape for jax.eval_shape."
             )

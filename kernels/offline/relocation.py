@@ -95,8 +95,15 @@ def _lower(
 
 
 def lower_whole(jaxpr: Any, gpu: Gpu) -> Relocated:
-    """A program that takes every input, and whose arrays are sharded only as their types say."""
+    """A program that takes every input, and whose arrays are sharded as their types or a `shard_map` of them say."""
     given, results = ([aval.sharding for aval in avals] for avals in (jaxpr.in_avals, jaxpr.out_avals))
+    for equation in (each for each in jaxprs.opened(jaxpr).eqns if each.primitive.name == "shard_map"):
+        for index, var in enumerate(jaxprs.opened(jaxpr).invars):
+            specs = (
+                spec for atom, spec in zip(equation.invars, equation.params["in_specs"], strict=True) if atom is var
+            )
+            if (spec := next(specs, None)) and not any(given[index].spec):
+                given[index] = NamedSharding(equation.params["mesh"].abstract_mesh, spec)
     return _lower(jaxpr, given, results, gpu, keep_unused=True)
 
 

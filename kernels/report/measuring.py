@@ -27,18 +27,29 @@ def cotangent(aval: Any, seed: int) -> np.ndarray:
 def _parked(arrays: Sequence[Any]) -> Iterator[list[Any]]:
     """Gives those arrays on the host, and frees the user's own meanwhile, since a training state may fill the GPU.
 
-    Afterwards each of the user's holds its values again. Keys and weakly typed numbers are small, and stay.
+    JAX can't refill a deleted array. So those of one type all point to the first of them, until they get their own
+    values back.
     """
-    parked = {}
+    on_host = {id(each): np.array(each) for each in arrays if isinstance(each, jax.Array) and not _is_small(each)}
+    first: dict[tuple, jax.Array] = {}
+    freed: dict[int, Any] = {}
     try:
-        for array in (each for each in arrays if isinstance(each, jax.Array) and id(each) not in parked):
-            if not (jnp.issubdtype(array.dtype, jax.dtypes.extended) or jax.typeof(array).weak_type):
-                parked[id(array)] = array, np.array(array), array.format if array.committed else array.sharding
-                array.delete()
-        yield [parked[id(array)][1] if id(array) in parked else array for array in arrays]
+        for array in (each for each in arrays if id(each) in on_host):
+            if (
+                kept := first.setdefault((array.shape, array.dtype, array.format, array.committed), array)
+            ) is not array:
+                freed[id(array)] = array
+                compat.point_at(array, kept)
+        yield [on_host.get(id(array), array) for array in arrays]
     finally:
-        for array, values, place in parked.values():
-            compat.refill(array, values, place)
+        for key, array in freed.items():
+            with contextlib.nullcontext() if array.committed else jax.default_device(array.device):
+                compat.point_at(array, jax.device_put(on_host[key], array.format if array.committed else None))
+
+
+def _is_small(array: jax.Array) -> bool:
+    """Whether it is a random key or a weakly typed number, which NumPy can't hold."""
+    return jnp.issubdtype(array.dtype, jax.dtypes.extended) or jax.typeof(array).weak_type
 
 
 class _Loop:
@@ -47,7 +58,9 @@ class _Loop:
     def __init__(self, inputs: Sequence[Any], shardings: Sequence[Any], donated: Mapping[int, Any]) -> None:
         """`donated` has the first values of those inputs."""
         self._shardings, self._donated = shardings, donated
-        self._inputs = [None if index in donated else self._placed(index, each) for index, each in enumerate(inputs)]
+        self._inputs: list[Any] = [
+            None if index in donated else self._placed(index, each) for index, each in enumerate(inputs)
+        ]
         self._sources: dict[jax.stages.Compiled, dict[int, int | None]] = {}
 
     def _placed(self, index: int, array: Any) -> Any:

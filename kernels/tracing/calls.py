@@ -8,7 +8,8 @@ from typing import Any
 
 import jax
 
-from fusednorm.kernels.tracing import objects
+from fusednorm.kernels.reference import array_types
+from fusednorm.kernels.tracing import objects, training
 from fusednorm.kernels.tracing.objects import is_nnx
 from fusednorm.kernels.tracing.trees import Tree, is_array
 
@@ -38,6 +39,10 @@ def through_jaxpr(function: Callable[..., Any], args: tuple, kwargs: dict, run: 
     """The function's result, from what `run` gives for its jaxpr and its arrays."""
     function, *given = unbound(function, args, kwargs)
     inputs, originals, outputs = Tree(given, is_array), objects.within(given), list[Tree]()
+    # Under `shard_map` a shared parameter's gradient is summed over the devices. This keeps that sum outside the jaxpr.
+    floats = training.floating(inputs.arrays)
+    for index, array in zip(floats, array_types.vary_together([inputs.arrays[k] for k in floats]), strict=True):
+        inputs.arrays[index] = array
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         args, kwargs = copies = inputs.filled(arrays)

@@ -11,7 +11,7 @@ from fusednorm import FusedGroupNorm
 from tests.backends import TRITON
 from tests.flax_layers import support
 from tests.flax_layers.support import around_one, assert_close, assert_identical, build, normal, with_gradients
-from tests.kernels.fusion.support import run_on_kernels
+from tests.functions import run_on_kernels
 
 either_api = pytest.mark.parametrize("api", support.APIS)
 DISTINCT = {"scale_init": around_one, "bias_init": around_one}

@@ -16,7 +16,7 @@ from fusednorm.bench.accuracy import Case, oracle
 from fusednorm.flax_layers.nnx import FusedLayerNorm
 from tests.backends import EVERY, KERNELS, TRITON, TRITON_KERNELS, over
 from tests.compiling import folded
-from tests.kernels.fusion.support import assert_close, normal, regions, run_on_kernels, with_gradients
+from tests.functions import assert_close, normal, regions, run_on_kernels, with_gradients
 
 pytestmark = pytest.mark.accuracy
 WAYS = EVERY | {"region": TRITON | {"in_region": True}}

@@ -34,7 +34,6 @@ class _Explainer:
     def _rest_of(self, seed: Step) -> list[Step]:
         """The steps that take the seed's sums back to its rows. The first ones are small, and the last are not."""
         sums, size = kinds.sums_of(seed), _largest(seed.reads)
-        rows = {array for array in seed.reads + seed.writes if array.type.size * 4 > size}
         most, direction = min(MOST_SPREAD * _largest(sums), size / 2), kinds.direction([seed])
 
         def later(step: Step) -> list[Step]:
@@ -43,7 +42,7 @@ class _Explainer:
 
         found: dict[Step, None] = {}
         for step in walk([seed], later)[:-1]:
-            applies_them = not rows.isdisjoint(step.reads) and kinds.direction([step]) == direction
+            applies_them = _largest(step.reads) * 4 > size and kinds.direction([step]) == direction
             if applies_them or any(each in found for each in later(step)):
                 found[step] = None
         return list(reversed(found))
@@ -51,18 +50,24 @@ class _Explainer:
     def _refusals(self, seed: Step, left: Sequence[Step]) -> Iterator[Refusal | None]:
         """What may have kept those steps of the seed's out of a kernel of ours, the surest first."""
         obstacle, attempt = self._search.legality.obstacle, self._search.attempts.get(seed, Attempt())
-        yield from map(obstacle, left)
+        # A kernel that XLA made by itself, as before a collective, has no scope. It is not the user's to move.
+        yield from (obstacle(step) for step in left if step.instruction.op_name or kinds.is_marked(step))
         yield attempt.refusal
         yield from map(attempt.refused.get, left)
         if kinds.own_launch(seed):
             yield Refusal(Reason.OWN_KERNEL)
         large = [array for array in seed.reads + seed.writes if array.type.size * 4 > _largest(seed.reads)]
-        for array in (array for array in large if array.origin and len(self._readers[array]) == 1):
-            beside = self._readers[array][0] if array.origin is seed else array.origin
-            if beside and beside.instruction.opcode == "fusion" and not kinds.frames(beside):
-                found = obstacle(beside) or attempt.refused.get(beside)
-                if found and found.reason in _OF_A_NEIGHBOUR:
-                    yield found._replace(detail=f"in a neighbour: {found.detail}" if found.detail else "in a neighbour")
+        feeding = [array.origin for array in large if array.origin and array.origin.instruction.opcode == "fusion"]
+        fed = [
+            step
+            for array in large
+            if array.origin is seed
+            for step in self._readers[array]
+            if step.instruction.opcode == "fusion"
+        ]
+        for found in filter(None, [*map(obstacle, feeding + fed), *attempt.refused.values()]):
+            if found.reason in _OF_A_NEIGHBOUR:
+                yield found._replace(detail=f"in a neighbour: {found.detail}" if found.detail else "in a neighbour")
         yield Refusal(Reason.NO_GAIN)
 
     def record(self, seed: Step, refusal: Refusal | None) -> Record:
@@ -73,12 +78,12 @@ class _Explainer:
         replaced = [step.instruction for step in merged.replaced] if merged else []
         before = int(sum(sum(accesses.bytes_moved(node, node)) for node in replaced or [seed.instruction]))
         after, slowdown = (merged.bytes, gains.slowdown(merged.build, search.verdicts)) if merged else (before, 1)
-        speed, subject = model_of(search.legality.target.gpu).copy_speed, kinds.subject(seed)
+        speed, reductions = model_of(search.legality.target.gpu).copy_speed, kinds.reductions(seed)
         with_it = (old for step in parts if step in self._merged_into for old in self._merged_into[step].replaced)
         return Record(
-            name=naming.place(subject),
+            name=naming.place(kinds.subject(seed)),
             direction=kinds.direction([seed]),
-            kind="norm" if kinds.own_launch(seed) else kinds.reduction_of(subject) or "reduction",
+            kind=(kinds.reduction_of(reductions[0]) or "reduction") if reductions else "norm",
             dtype=largest.dtype.name,
             shape=largest.shape,
             outcome=outcome,
@@ -90,7 +95,7 @@ class _Explainer:
             seconds_before=before / speed,
             seconds_after=after * slowdown / speed,
             # XLA repeats one norm's last steps in the next one's kernel, so only its sums say whose a kernel is.
-            tags=naming.tags_of([node for node in kinds.reductions(seed) if node.op_name] or kinds.inside(seed)),
+            tags=naming.tags_of([node for node in reductions if node.op_name] or kinds.inside(seed)),
             merged_tags=naming.tags_of(node for step in dict.fromkeys(with_it) for node in kinds.inside(step)),
         )
 

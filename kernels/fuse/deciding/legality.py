@@ -94,14 +94,14 @@ class Legality:
         if not self.order.places(group):
             return Refusal(Reason.ORDER)
         try:
-            written = [result for member in group for result in self.alone(member, frame).outputs.values()]
+            for member in group:
+                for result in self.alone(member, frame).outputs.values():
+                    if result.slab and any(reader in group for reader in result.array.readers):
+                        return Refusal(Reason.SUM_OVER_ROWS)
+                    if result.updates and any(reader in group for reader in result.array.readers):
+                        return Refusal(Reason.LOOP_INDEX, "it reads an array that it updates")
         except DeclinedError as error:
             return error.refusal
-        for result in (result for result in written if any(reader in group for reader in result.array.readers)):
-            if result.slab:
-                return Refusal(Reason.SUM_OVER_ROWS)
-            if result.updates:
-                return Refusal(Reason.LOOP_INDEX, "it reads an array that it updates")
         return None
 
     def together(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Translation:

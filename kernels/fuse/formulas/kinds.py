@@ -111,7 +111,10 @@ def direction(steps: Iterable[Step]) -> str:
 
     XLA keeps one of two equal operations, so a forward may hold a few under a backward's name.
     """
-    ends = [end for step in steps for end in inside(step) if end.opcode in ("fusion", "custom-call", "reduce")]
+    nodes = [node for step in steps for node in inside(step)]
+    ends = [node for node in nodes if node.opcode in ("fusion", "custom-call", "reduce")]
+    if not all(end.op_name for end in ends):  # XLA made it from a matmul, so only its terms have names.
+        ends = [term for end in ends for term in ([end] if end.op_name else end.operands[:1])] + ends
     return "backward" if any("transpose(" in end.op_name for end in ends) else "forward"
 
 

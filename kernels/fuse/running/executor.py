@@ -139,5 +139,4 @@ def _agreed(condition: np.ndarray) -> Any:
 
 def _indices(sharding: Any, shape: tuple[int, ...]) -> list[Any]:
     """Each device's part of an array, in the order of the program's devices."""
-    parts = sharding.devices_indices_map(shape)
-    return [parts[each] for each in (sharding.mesh.devices.flat if hasattr(sharding, "mesh") else parts)]
+    return list(sharding.devices_indices_map(shape).values())

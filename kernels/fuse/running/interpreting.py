@@ -4,15 +4,17 @@ XLA is stopped once it has scheduled the program, and no kernel is compiled: a f
 """
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from fusednorm.kernels import backends
 from fusednorm.kernels.backends.planning import noted
@@ -67,40 +69,42 @@ class _Interpreted:
             return self._last[1]
 
 
-def _by_itself(jaxpr: Any, spec: Spec, name: str) -> Any:
-    """The jaxpr under a forced mark, for arrays with no keys in them, and outside any `shard_map` that it was in."""
-    function = marking.marked(jaxpr, dataclasses.replace(spec, implementation="triton", interpret=False), name)
-    avals = [*jaxpr.in_avals, *jaxpr.out_avals]
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return jax.make_jaxpr(jaxprs.on_key_data(function, jaxpr.in_avals))(*map(jaxprs.key_data_type, jaxpr.in_avals))
-    mesh = jax.sharding.get_abstract_mesh()
+def _by_itself(jaxpr: Any, function: Callable[..., list], mesh: AbstractMesh) -> Any:
+    """A jaxpr of that function of the jaxpr's inputs, with no keys in it, and outside any `shard_map`."""
+    inputs, outputs = (list(map(jaxprs.key_data_type, avals)) for avals in (jaxpr.in_avals, jaxpr.out_avals))
+    if not mesh.manual_axes:
+        return jax.make_jaxpr(jaxprs.on_key_data(function, jaxpr.in_avals))(*inputs)
 
     def lower_in_place(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
-        with jaxprs.as_in_shard_map(mesh, avals):
+        with jaxprs.as_in_shard_map(mesh, inputs + outputs):
             return lowering_rules.lower_as(function, jaxpr, ctx, values)
 
-    with lowering_rules.untyped(avals):
-        inputs, outputs = (
-            [lowering_rules.bare_type(jaxprs.key_data_type(a)) for a in each]
-            for each in (jaxpr.in_avals, jaxpr.out_avals)
-        )
-        return jax.make_jaxpr(lambda *arrays: staging.stage(lower_in_place, arrays, outputs))(*inputs)
+    bare = map(lowering_rules.bare_type, inputs)
+    return jax.make_jaxpr(lambda *arrays: staging.stage(lower_in_place, arrays, outputs))(*bare)
 
 
-def host_function(jaxpr: Any, spec: Spec, name: str) -> Callable[..., list[np.ndarray]]:
-    """A function of the jaxpr's inputs, with its keys as their data. It logs the pass's decisions."""
-    with jax.core.eval_context(), lowering_rules.keeping_f64([*jaxpr.in_avals, *jaxpr.out_avals]):
-        alone, is_manual = _by_itself(jaxpr, spec, name), jax.sharding.get_abstract_mesh().manual_axes
-        with (
-            lowering_rules.collecting_host_functions() as host_functions,
-            lowering_rules.untyped(()) if is_manual else contextlib.nullcontext(),
-        ):
-            lowered = relocation.lower_whole(alone, H100)
+def _prepared(jaxpr: Any, spec: Spec, name: str, mesh: AbstractMesh, has_x64: bool) -> _Interpreted:
+    function = marking.marked(jaxpr, dataclasses.replace(spec, implementation="triton", interpret=False), name)
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), ()) if mesh.manual_axes else mesh),
+        jax.enable_x64(has_x64),
+        lowering_rules.keeping_f64([*jaxpr.in_avals, *jaxpr.out_avals]),
+        lowering_rules.collecting_host_functions() as host_functions,
+    ):
+        lowered = relocation.lower_whole(_by_itself(jaxpr, function, mesh), H100)
     text = lowered.program.as_text(debug_info=True)
     found = _recent.pop(text, None) or _Interpreted(lowered, host_functions)
     if not host_functions:  # The text does not say what those do.
         _recent[text] = found
     while len(_recent) > _KEPT:
         _recent.popitem(last=False)
-    records.log(found.program, found.records)
+    return found
+
+
+def host_function(jaxpr: Any, spec: Spec, name: str) -> Callable[..., list[np.ndarray]]:
+    """A function of the jaxpr's inputs, with its keys as their data. It logs the pass's decisions."""
+    context = jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    with ThreadPoolExecutor(1) as pool:  # A new thread is inside none of the caller's traces.
+        found = pool.submit(copy_context().run, _prepared, jaxpr, spec, name, *context).result()
+    records.log(found.program, found.records, is_interpreted=True)
     return found

@@ -5,6 +5,7 @@ A `custom_vjp` could give that, but would have no forward mode. Tangents come fr
 """
 
 import collections
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -87,17 +88,22 @@ def _transpose_tangent(
     given, primals = {index: each for index, each in pairs if type(each) is not ad.Zero}, values[: len(jaxpr.in_avals)]
     if not given:
         return [None] * len(values)
-    found = run(training.step(jaxpr, moving, list(given)), [*primals, *given.values()], spec, name)
+    step = training.step(jaxpr, moving, list(given))
+    found = run(step, [*primals, *given.values()], dataclasses.replace(spec, differentiated=True), name)
     gradients = [*[None] * len(primals), *found[len(jaxpr.out_avals) :]]
     return [each if ad.is_undefined_primal(value) else None for each, value in zip(gradients, values, strict=True)]
 
 
-def _transpose(cotangents: Sequence[Any], *values: Any, jaxpr: Any, **_: Any) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *values: Any, jaxpr: Any, spec: Spec, name: str) -> list[Any]:
     """The rule for `linear_transpose`, which JAX works out from the plain jaxpr."""
     linear = [index for index, value in enumerate(values) if ad.is_undefined_primal(value)]
     given = {index: each for index, each in enumerate(cotangents) if type(each) is not ad.Zero}
     function = training.of_some(jaxpr, values, linear, list(given))
-    pull = jax.linear_transpose(lambda *arrays: function(*arrays)[0], *(values[index].aval for index in linear))
+    zeros = [ad.instantiate_zeros(ad.Zero(values[index].aval)) for index in linear]
+    if spec.differentiated:  # JAX can't transpose a step's barrier, but a linear function is its own derivative.
+        pull = jax.vjp(function, *zeros, has_aux=True)[1]
+    else:
+        pull = jax.linear_transpose(lambda *arrays: function(*arrays)[0], *zeros)
     found = dict(zip(linear, pull(list(given.values())), strict=True))
     return [found.get(index) for index in range(len(values))]
 

@@ -90,7 +90,9 @@ def _tags_by_direction(nodes: Sequence[Node]) -> set[tuple[str, str]]:
 
 def found_norm(norm: Tagged, inference: Fates | None, training: Fates | None) -> FoundNorm:
     fates = (training.of(norm, direction) if training else None for direction in ("forward", "backward"))
-    return FoundNorm(norm.name, norm.kind, norm.shape, norm.dtype, inference and inference.of(norm, "forward"), *fates)
+    return FoundNorm(
+        norm.name, norm.kind, norm.shape, norm.dtype, inference.of(norm, "forward") if inference else None, *fates
+    )
 
 
 def other_merges(records: Sequence[Record], norms: Sequence[Tagged]) -> list[Record]:

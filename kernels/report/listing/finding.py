@@ -131,8 +131,14 @@ def _scaling(graph: Graph, seed: Vertex, squared: Var) -> tuple[Vertex, Var] | N
     return None
 
 
-def _is_for_each_row(vertex: Vertex, rows: Var) -> bool:
-    return vertex.is_view or vertex.outputs[0].aval.size != rows.aval.size
+def _is_a_mean(graph: Graph, difference: Vertex) -> bool:
+    """Whether what it subtracts is worked out from a sum, with one number for each row."""
+
+    def for_each_row(vertices: list[Vertex]) -> list[Vertex]:
+        return [v for v in vertices if v.is_view or v.outputs[0].aval.size != difference.outputs[0].aval.size]
+
+    above = walk(for_each_row(graph.producers(difference)[-1:]), lambda each: for_each_row(graph.producers(each)))
+    return any(each.name == "reduce_sum" for each in above)
 
 
 def _uncentered(graph: Graph, var: Var) -> tuple[Var, bool]:
@@ -142,9 +148,7 @@ def _uncentered(graph: Graph, var: Var) -> tuple[Var, bool]:
         vertex.inputs[0] if vertex.inputs else Literal, Literal
     ):
         if vertex.name == "sub" and not center and vertex.inputs[0].aval.size == var.aval.size:
-            small = (each for each in graph.producers(vertex)[-1:] if _is_for_each_row(each, var))
-            above = walk(small, lambda each, var=var: (m for m in graph.producers(each) if _is_for_each_row(m, var)))
-            center = any(each.name == "reduce_sum" for each in above)
+            center = _is_a_mean(graph, vertex)
             if not center and _constant(graph, vertex.inputs[1]) != 0:
                 break
         elif not (vertex.is_view or vertex.name == "transpose") or vertex.inputs[0].aval.size != var.aval.size:

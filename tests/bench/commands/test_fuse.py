@@ -249,7 +249,7 @@ def test_tune_gives_the_pass_its_candidates_though_another_thread_compiles():
     with tuning.trying(search.call, "triton", plan):
         lowered = offline.lower(shapes.training_step(hard.forward()), hard.structs())
     with ThreadPoolExecutor() as pool:
-        launches = noted.launches_in(pool.submit(lowered.compile).result().as_text())
+        launches = noted.launches_in(pool.submit(lowered.compile).result())
     assert (plan["block"], plan["blocks"]) in [(launch.plan.block, launch.plan.blocks) for launch in launches]
 
 

@@ -1,25 +1,30 @@
 """What the pass's tests share."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
 
 from fusednorm import fuse
 from fusednorm.kernels import compat, offline
-from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.hlo import messages, traffic
+from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.report.figures import Counts
 from tests import machine_code
 from tests.machine_code import buffers
 from tests.machine_code.support import with_sms
 
-MARKS = [
-    pytest.mark.skipif(not compat.HAS_HOOK, reason="XLA calls no pass before JAX 0.11"),
-    pytest.mark.gpu_compiler,
-]
+NEEDS_THE_PASS = pytest.mark.skipif(not compat.HAS_HOOK, reason="XLA calls no pass before JAX 0.11")
+MARKS = [NEEDS_THE_PASS, pytest.mark.gpu_compiler]
 SMALL_GPU = with_sms(2)
-_PARTIAL_SUMS = r"= \((.*?)\) custom-call.*fusednorm_bytes"
+
+
+def tiers(names, quick=(), versions=()):
+    """Parameters for those names. All but the `quick` ones are slow."""
+    assert {*quick, *versions} <= set(names)
+    marks = {name: [] if name in quick else [pytest.mark.slow] for name in names}
+    for name in versions:
+        marks[name].append(pytest.mark.versions)
+    return [pytest.param(name, marks=marks[name]) for name in names]
 
 
 def as_it_is(function):
@@ -45,10 +50,9 @@ def run_both(step_of, *arrays, bound=2e-5, types=None, **options):
 
 
 def partial_sums_bytes(compiled):
-    """Of each merged kernel's results but the large ones."""
-    kernels = [re.findall(r"f32\[([\d,]+)\]", each) for each in re.findall(_PARTIAL_SUMS, compiled.as_text())]
-    sizes = (4 * int(np.prod(list(map(int, shape.split(","))))) for shapes in kernels for shape in shapes)
-    return sum(size for size in sizes if size <= 5 * 2**20)
+    """The bytes of each merged kernel's results, but for the large ones."""
+    kernels = (node for node in Program.of(compiled).nodes() if messages.attribute(node.message, traffic.BYTES_NOTE))
+    return sum(size for node in kernels for size in node.byte_sizes if size <= 5 * 2**20)
 
 
 def counts(step_of, *types, **options):

@@ -14,18 +14,17 @@ import pytest
 from flax import nnx
 from jax.experimental import jet
 
-from fusednorm import fuse, layer_norm, report
+from fusednorm import fuse, layer_norm
 from fusednorm.bench.workloads import blocks
 from fusednorm.kernels import offline
 from fusednorm.kernels.backends.planning import noted, tuning
-from fusednorm.kernels.fuse import hook, passing
+from fusednorm.kernels.fuse import hook
 from fusednorm.kernels.fuse.formulas import calls
 from fusednorm.kernels.hlo import packing, traffic
 from fusednorm.kernels.ir.device import H100
 from tests import pass_faults, processes
+from tests.functions import count, training
 from tests.kernels.fuse import support
-from tests.kernels.fuse.test_counts import check_against_the_least
-from tests.kernels.fusion.support import count, training
 
 pytestmark = support.MARKS
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -178,7 +177,7 @@ def test_the_caches_key_has_the_gpu_the_plans_and_what_is_marked():
     def text(function=norm, **options):
         return offline.lower(lambda *a: fuse(function)(*a), X, SCALE, **options).as_text()
 
-    (launch,) = noted.launches_in(offline.compile_for(fuse(norm), X, SCALE).as_text())
+    (launch,) = noted.launches_in(offline.compile_for(fuse(norm), X, SCALE))
     with tuning.trying(launch.call, "triton", {"warps": 8}):
         tuned = text()
     others = text(gpu=dataclasses.replace(H100, sm_count=114)), tuned, text(fuse(norm, implementation="xla"))
@@ -187,25 +186,31 @@ def test_the_caches_key_has_the_gpu_the_plans_and_what_is_marked():
 
 @pytest.mark.pass_fault
 def test_a_fault_leaves_the_program_as_it_was_with_one_warning(monkeypatch):
-    monkeypatch.setattr(passing.Writer, "write", lambda self: 1 / 0)
+    monkeypatch.setattr(hook, "apply", lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="left this program as it was.*ZeroDivisionError") as caught:
         after = count(fuse(norm), rows(8208), SCALE)
     assert len(caught) == 1 and after.launches == count(norm, rows(8208), SCALE).launches
     assert str(caught[0].message).startswith(pass_faults.WARNING)
 
 
+def test_a_fault_in_a_forced_merge_stops_the_compilation(monkeypatch):
+    monkeypatch.setattr(hook, "apply", lambda *_: 1 / 0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="division by zero"):
+        count(fuse(jnp.sum, implementation="triton"), rows(24))
+
+
 _CARELESS_TESTS = """
 import jax, pytest
 from fusednorm import fuse
 from fusednorm.kernels import offline
-from fusednorm.kernels.fuse import passing
+from fusednorm.kernels.fuse import hook
 
 def compile_rows(count):
     offline.compile_for(fuse(jax.nn.standardize), jax.ShapeDtypeStruct((count, 128), "float32"))
 
 @pytest.fixture(scope="module")
 def compiled():
-    passing.run = lambda *_: 1 / 0
+    hook.run_pass = lambda *_: 1 / 0
     compile_rows(8)
 
 def test_in_a_fixture(compiled): pass
@@ -232,7 +237,7 @@ def test_a_fault_fails_the_test_that_met_it(tmp_path):
 def test_a_step_that_only_just_fits_is_left_alone(gigabytes, merged, caplog):
     with caplog.at_level(logging.INFO, "fusednorm"):
         _, after = support.counts(lambda wrap: wrap(norm), rows(gigabytes * 2**19), SCALE)
-    assert after.kernels == merged and ("can't rematerialize" in caplog.text) != merged
+    assert after.kernels == merged and ("all of the GPU's memory" in caplog.text) != merged
 
 
 @pytest.mark.parametrize(
@@ -263,11 +268,6 @@ def test_a_merge_that_would_still_take_more_temporary_memory_is_declined(monkeyp
     assert after.kernels == 2 and after.temporary_bytes <= before.temporary_bytes
 
 
-@SLOW
-def test_partial_sums_may_come_on_top_of_the_temporary_memory():
-    check_against_the_least("two_norms", (16384, 4096))
-
-
 def test_the_log_names_each_reduction_and_says_why_not(caplog):
     class Model(nn.Module):
         @nn.compact
@@ -281,18 +281,7 @@ def test_the_log_names_each_reduction_and_says_why_not(caplog):
         count(fuse(function), rows(8216), W)
     merged, left = (record.getMessage() for record in caplog.records)
     assert re.search(r"\[8216, 1024\] in Model/first is merged: fusednorm_merged_norm_forward", merged)
-    assert re.search(r"in \S*test_contract.py:\d+ is left as it was, because it has a sine", left)
-
-
-@SLOW
-def test_report_reads_each_norms_fate_from_the_compiled_program():
-    def function(x, z, w):
-        h = nn.silu(jax.nn.standardize(x)) * z
-        return jax.nn.standardize(jax.lax.optimization_barrier(h @ w), axis=0)
-
-    first, second = report(function, X, X, W).norms
-    assert (first.fused, first.fused_in_inference, first.neighbours) == (True, True, ("silu", "gate"))
-    assert not second.fused_in_inference and second.reason and second.neighbours == ()
+    assert re.search(r"in test_contract.py:\d+ is left, because .* ours lack \(sine\)", left)
 
 
 @SLOW
@@ -300,14 +289,14 @@ def test_identical_layers_share_kernels_and_the_work_is_linear(monkeypatch):
     translated, translate = [], calls.translate
     monkeypatch.setattr(calls, "translate", lambda *arguments: translated.append(1) or translate(*arguments))
     work = []
-    for depth in (4, 40):
+    for depth in (3, 15):
         model, x = blocks.Stack("dreamer", depth), X.update(shape=(2, 512, 512))
         compiled = offline.compile_for(
             training(fuse(model.apply)), (jax.eval_shape(model.init, jax.random.key(0), x), x), x
         )
-        assert len(traffic.count(compiled).kernels) == 2 * depth and len(noted.launches_in(compiled.as_text())) == 2
+        assert len(traffic.count(compiled).kernels) == 2 * depth and len(noted.launches_in(compiled)) == 2
         work.append(len(translated) - sum(work))
-    assert work[1] <= 11 * work[0]
+    assert work[1] <= 5.5 * work[0]
 
 
 _DIGEST = """

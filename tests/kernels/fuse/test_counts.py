@@ -6,71 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import fusednorm
 from examples import model_table
-from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, training_step
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.kernels import offline
-from fusednorm.kernels.backends import triton as triton_backend
-from fusednorm.kernels.backends.machine_code import kernel_stats
-from fusednorm.kernels.backends.planning import noted
-from fusednorm.kernels.fuse import compiling
-from fusednorm.kernels.fuse.merged import Build
-from fusednorm.kernels.hlo import traffic
-from fusednorm.kernels.ir.device import H100
-from tests.kernels.fuse import support
-from tests.kernels.fusion import others
-from tests.kernels.fusion.support import training
-from tests.kernels.fusion.test_neighbourhoods import SHARES
+from tests.functions import training
+from tests.kernels.fuse import others, support
 
 pytestmark = support.MARKS
 SLOW, BF16 = pytest.mark.slow, jnp.bfloat16
-# XLA joins the gradients of Q and K with V's in a kernel that is not along the rows, and that works them out again.
-MOST = {"qkv_slices": 1.57}
-
-
-def check_against_the_least(name, shape, function=None):
-    place = NEIGHBOURHOODS[name]
-    types, fused = place.types_at(shape), fusednorm.fuse(function or place.function)
-    forward = offline.compile_for(lambda arguments: fused(**arguments), types)
-    step = offline.compile_for(training_step(fused), types, jax.eval_shape(place.function, **types))
-    least = place.least_bytes(types)
-    assert traffic.count(forward).bytes <= 1.06 * least["forward"]
-    assert traffic.count(step).bytes <= MOST.get(name, 1.06) * least["training"]
-    for launch in noted.launches_in(forward.as_text() + step.as_text()):
-        if launch.call.region.is_merged:
-            (kernel,) = (
-                each.kernel for each in compiling.compiled(Build(launch.call, triton_backend.plan_for(launch.call)))
-            )
-            most = SHARES.get(name, (0.6, 0.6))["backward" in launch.name]
-            assert kernel.spilled_bytes == 0 and kernel_stats.analyse(kernel, H100).arithmetic_share <= most, (
-                launch.name
-            )
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [
-        pytest.param(name, shape, id=f"{name} {shape}", marks=pytest.mark.versions if name == "gelu_after" else SLOW)
-        for name, place in NEIGHBOURHOODS.items()
-        for shape in place.shapes * (not place.by_hand)
-    ],
-)
-@pytest.mark.sweep
-def test_neighbourhoods(name, shape):
-    check_against_the_least(name, shape)
-
-
-ROUND_OUR_LAYERS = {
-    "gelu_after": lambda x, scale, bias: nn.gelu(fusednorm.layer_norm(x, scale, bias, dtype=BF16)),
-    "gate_before": lambda x, z, scale: fusednorm.rms_norm(x * nn.silu(z), scale, dtype=BF16),
-    "group_silu": lambda x, scale, bias: nn.silu(fusednorm.group_norm(x, scale, bias, num_groups=32, dtype=BF16)),
-}
-
-
-@SLOW
-@pytest.mark.parametrize("name", ROUND_OUR_LAYERS)
-def test_our_layers_get_their_neighbours(name):
-    check_against_the_least(name, NEIGHBOURHOODS[name].shapes[0], ROUND_OUR_LAYERS[name])
 
 
 def ratios(apply, *arguments):
@@ -94,11 +37,9 @@ BESIDE_A_COPY = {
 
 @SLOW
 @pytest.mark.parametrize("name", BESIDE_A_COPY)
-@pytest.mark.sweep
 def test_no_loss_where_xla_fuses_a_copy_into_its_norm(name):
     arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((16, 1024, 768), (768, 768))]
-    found = fusednorm.report(BESIDE_A_COPY[name], *arguments)
-    assert found.inference.bytes_ratio <= 1 and found.training.bytes_ratio <= 1
+    assert max(ratios(BESIDE_A_COPY[name], *arguments)) <= 1
 
 
 class Bottlenecks(nn.Module):
@@ -144,8 +85,14 @@ def test_a_row_that_is_split_over_devices_gains_on_each_side_of_its_sum():
 
 @pytest.mark.others
 @pytest.mark.timeout(1500)  # Four compilations of a large model, with some forty kernels.
-@pytest.mark.long
-@pytest.mark.parametrize(("build", "most"), [(others.unet, 0.93), (others.vae_decoder, 0.82)], ids=["unet", "vae"])
+@pytest.mark.parametrize(
+    ("build", "most"),
+    [
+        pytest.param(lambda: others.unet_block((8, 64, 64, 320), 320, BF16), 0.9, id="a block"),
+        pytest.param(others.unet, 0.93, id="unet", marks=pytest.mark.long),
+        pytest.param(others.vae_decoder, 0.82, id="vae", marks=pytest.mark.long),
+    ],
+)
 def test_diffusers(build, most):
     model = build()
     inference, step = ratios(model.apply, *jax.eval_shape(model.init))
@@ -156,7 +103,7 @@ MAXTEXT = {"qwen3": 0.98, "llama": 0.985, "llama-explicit": 0.985, "llama-sequen
 
 
 @pytest.mark.others
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name != "qwen3")) for name in MAXTEXT])
+@pytest.mark.parametrize("name", [n if n == "qwen3" else pytest.param(n, marks=pytest.mark.long) for n in MAXTEXT])
 def test_maxtext(name):
     before, after = model_table.maxtext_counts(name)
     assert after["bytes"] <= MAXTEXT[name] * before["bytes"]

@@ -13,8 +13,8 @@ import fusednorm
 from fusednorm import fuse, group_norm, layer_norm, report, rms_norm
 from fusednorm.flax_layers.nnx import FusedLayerNorm
 from fusednorm.kernels import offline
+from tests.functions import count, decisions, training
 from tests.kernels.fuse import support
-from tests.kernels.fusion.support import count, regions, training
 
 pytestmark = support.MARKS
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -65,14 +65,12 @@ def test_a_forward_stays_and_the_norm_beside_it_is_merged():
     assert len(count(fuse(function), X, X).kernels) == 1
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["layer_norm", *(pytest.param(n, marks=SLOW) for n in NORMS if n != "layer_norm")])
 def test_each_kind_stays_forward_and_backward(name):
     assert count(training(fuse(gated(name))), (X, SCALE), X).kernels == []
 
 
 @SLOW
-@pytest.mark.sweep
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_it_stays_under_a_transform(transform):
     assert count(training(fuse(TRANSFORMS[transform](gated("layer_norm")))), (X, SCALE), X).kernels == []
@@ -92,7 +90,6 @@ def test_it_stays_when_sharded(spec):
 
 
 @SLOW
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "backend"), [("layer_norm", "triton"), ("layer_norm", "pallas"), ("group_norm", "triton")]
 )
@@ -102,8 +99,10 @@ def test_a_forced_kernel_stays(name, backend):
     assert alone and sorted(fused) == sorted(alone)
 
 
-def test_the_rewriter_leaves_a_masked_one_too():
-    assert regions(fuse(gated("masked"), interpret=True), X, SCALE) == []
+def test_a_forced_fuse_leaves_a_masked_one_too():
+    with decisions() as found:
+        fuse(gated("masked"), interpret=True)(np.ones((2, 1024), "f"), np.ones(1024, "f"))
+    assert found == []
 
 
 @VERSIONS

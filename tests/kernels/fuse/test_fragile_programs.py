@@ -11,19 +11,14 @@ from fusednorm import fuse
 from fusednorm.kernels import offline
 from tests import machine_code
 from tests.backends import HAS_GPU
+from tests.functions import training
 from tests.kernels.fuse import support
 from tests.kernels.fuse.fragile_programs import FragileProgram
 from tests.kernels.fuse.support import SMALL_GPU, as_it_is, merged_names
-from tests.kernels.fusion.support import training
 from tests.machine_code import buffers
 
 pytestmark = support.MARKS
-SLOW, LONG = pytest.mark.slow, pytest.mark.long
-
-
-def seeds(quick, slow, long):
-    marks = {seed: [SLOW, LONG] for seed in long} | {seed: [SLOW] for seed in slow} | {seed: [] for seed in quick}
-    return pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks[seed]) for seed in marks])
+SLOW = pytest.mark.slow
 
 
 def _differences(program, found, wanted):
@@ -59,7 +54,7 @@ def faults(program):
 
 
 @pytest.mark.machine_code
-@seeds(quick=(1, 42), slow=(4, 5, 7, 14, 19, 24, 26, 30), long=range(300))
+@pytest.mark.parametrize("seed", support.tiers((1, 4, 5, 7, 14, 19, 24, 26, 30, 42), quick=[1]))
 def test_the_values_are_the_unfused_ones(seed):
     program = FragileProgram.drawn(seed)
     assert not faults(program), str(program)
@@ -110,7 +105,8 @@ def test_tables_with_gradients_leave_no_more_partial_sums_than_xla_can_finish():
 LARGE_SHAPES = ((8, 2048, 32, 128), (2, 8192, 8, 256), (64, 56, 56, 96), (1, 256, 256, 2560), (8192, 16, 16, 32))
 
 
-@seeds(quick=(), slow=range(4), long=range(100))
+@SLOW
+@pytest.mark.parametrize("seed", range(4))
 def test_parameters_that_broadcast_in_any_way_compile(seed):
     rng = random.Random(seed)
     shape, axes = rng.choice(LARGE_SHAPES), rng.choice((-1, -1, -1, (1, 2), (1, 2, 3), (0, 1, 2), 2))

@@ -15,14 +15,15 @@ from jax.experimental.compilation_cache import compilation_cache
 from fusednorm import fuse, layer_norm
 from fusednorm.kernels import offline
 from fusednorm.kernels.backends.triton import support as triton_support
-from fusednorm.kernels.fuse import hook, passing, profiles
+from fusednorm.kernels.fuse import hook, profiles
+from fusednorm.kernels.fuse.deciding.searching import Search
 from fusednorm.kernels.hlo import messages, traffic
 from fusednorm.kernels.ir.device import B200, H100, L40S, Gpu
 from fusednorm.kernels.ir.spec import Spec
 from tests import compiling
+from tests.functions import count
 from tests.kernels.fuse import support
 from tests.kernels.fuse.test_contract import SCALE, W, X, norm, rows
-from tests.kernels.fusion.support import count
 
 pytestmark = support.MARKS
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -130,7 +131,7 @@ def test_a_kernel_that_is_dropped_for_recomputing_gets_a_time_too(monkeypatch):
         h = jnp.tanh(x)
         return layer_norm(h), layer_norm(h.reshape(-1, 256))
 
-    monkeypatch.setattr(passing.Merger, "merge", lambda self: None)  # Or a group would take the tanh.
+    monkeypatch.setattr(Search, "merge", lambda self: None)  # Or a group would take the tanh.
     first = offline.compile_for(fuse(function), X)
     assert len(traffic.count(first).launches) == 2
     offline.lower(fuse(function), X).compile(STRICT | {"fdo_profile": profile_of(first)[1].SerializeToString()})
@@ -198,7 +199,7 @@ def test_arithmetic_that_would_outweigh_the_gain_is_left_on_a_b300_too(caplog):
 
     with caplog.at_level(logging.INFO, "fusednorm"):
         compiled = offline.compile_for(fuse(function), X, SCALE, gpu=Gpu("NVIDIA B300 SXM6 AC", 103, 148))
-    assert all(0 < float(each) <= 1 for each in re.findall(rf'{traffic.SHARE_NOTE}="(.*?)"', compiled.as_text()))
+    assert all(0 < launch.arithmetic_share <= 1 for launch in traffic.count(compiled).launches if launch.backend)
     assert "its arithmetic would take longer" in caplog.text
 
 
@@ -225,7 +226,7 @@ def kernels_of_a_new_step(x=X):
 @pytest.mark.pass_fault
 def test_a_program_that_a_fault_left_unmerged_is_not_cached(cached, monkeypatch):
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="because of a fault"):
-        patch.setattr(passing.Writer, "write", lambda self: 1 / 0)
+        patch.setattr(hook, "apply", lambda *_: 1 / 0)
         assert (kernels_of_a_new_step(), cached()) == (0, 0)
     assert (kernels_of_a_new_step(rows(4096)), cached()) == (1, 1)
     assert (kernels_of_a_new_step(), cached()) == (1, 2)

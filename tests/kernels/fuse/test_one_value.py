@@ -10,9 +10,9 @@ from jax.nn import log_softmax, softmax, standardize
 
 from fusednorm import fuse, layer_norm
 from tests import machine_code
+from tests.functions import normal, rms, training
 from tests.kernels.fuse import support
 from tests.kernels.fuse.support import SMALL_GPU, merged_names
-from tests.kernels.fusion.support import normal, rms, training
 
 pytestmark = [*support.MARKS, pytest.mark.machine_code]
 SLOW, BF16, F32 = pytest.mark.slow, jnp.bfloat16, np.float32

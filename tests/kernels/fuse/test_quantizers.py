@@ -17,17 +17,17 @@ from fusednorm import fuse
 from fusednorm.bench.workloads.quantizers import FP8, QUANTIZERS
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import offline
-from fusednorm.kernels.backends.machine_code import kernel_stats
+from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.fuse import compiling
+from fusednorm.kernels.fuse.decisions import Build
 from fusednorm.kernels.fuse.formulas import meetings
 from fusednorm.kernels.hlo import traffic
-from fusednorm.kernels.ir.device import H100
 from tests import machine_code
 from tests.backends import HAS_GPU
+from tests.functions import normal, training
 from tests.kernels.fuse import support
 from tests.kernels.fuse.support import SMALL_GPU, merged_names
-from tests.kernels.fusion.support import normal, training
 
 pytestmark = support.MARKS
 SLOW, VERSIONS, OTHERS, BF16 = pytest.mark.slow, pytest.mark.versions, pytest.mark.others, jnp.bfloat16
@@ -67,10 +67,11 @@ def after(norm, quantize):
 
 
 def assert_good_kernels(compiled):
-    launches = noted.launches_in(compiled.as_text())
+    launches = noted.launches_in(compiled)
     assert launches
-    for kernel in (compiling._compiled(launch).kernel for launch in launches):
-        assert kernel.spilled_bytes == 0 and kernel_stats.analyse(kernel, H100).arithmetic_share <= 0.8
+    for launch in launches:
+        verdict = compiling.verdict(Build(launch.call, triton_backend.plan_for(launch.call)))
+        assert not verdict.spills and verdict.arithmetic_share <= 0.8
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=VERSIONS if n == "mxfp8" else SLOW) for n in QUANTIZERS])
@@ -83,8 +84,8 @@ def test_the_benchmarks_forms_move_the_least(name):
 
 @OTHERS
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
-def test_other_peoples_forms_move_the_least(norm, name):
+def test_other_peoples_forms_move_the_least(name):
+    norm = nn.LayerNorm if "token" in name else nn.RMSNorm
     compiled = offline.compile_for(fuse(after(norm, FORMS[name])), X, X, X.update(shape=(4096,), dtype=jnp.float32))
     counted = traffic.count(compiled)
     assert counted.bytes <= 1.05 * (9 if "tensor" in name else 7) * X.size and counted.temporary_bytes < X.size / 16
@@ -169,7 +170,7 @@ def check_form(function, x, r, scale, *factor, center=False, fixed=None):
 
 
 def check_benchmarks_form(name, x, r, scale):
-    factor = [np.float32(50)] * (name == "fp8_delayed")  # Which makes the outliers overflow.
+    factor = [np.float32(50)] if name == "fp8_delayed" else []  # Which makes the outliers overflow.
     check_form(QUANTIZERS[name].function, x, r, scale, *factor, fixed=0.02 * len(factor))
 
 
@@ -216,8 +217,8 @@ def real_rows():
 @OTHERS
 @pytest.mark.machine_code
 @pytest.mark.parametrize("name", FORMS)
-@pytest.mark.parametrize(("norm", "dtype"), [(nn.RMSNorm, BF16), (nn.LayerNorm, np.float32)])
-def test_smollm2s_activations(norm, dtype, name):
+def test_smollm2s_activations(name):
+    norm, dtype = (nn.LayerNorm, np.float32) if name in ("fp8 for each token", "fp8 delayed") else (nn.RMSNorm, BF16)
     x, r, scale = (each[..., : 512 if "blocks" in name else None] for each in real_rows())  # Its width is 4.5 blocks.
     options = {"center": norm is nn.LayerNorm, "fixed": 0.02 * ("delayed" in name)}
     check_form(after(norm, FORMS[name]), x.astype(dtype), r.astype(dtype), scale, **options)
@@ -248,8 +249,9 @@ def _in_blocks(y):
 
 
 @SLOW
-@pytest.mark.parametrize("quantize", [_in_blocks, flax_form])
-@pytest.mark.parametrize("norm", [fusednorm.FusedRMSNorm, fusednorm.FusedLayerNorm])
+@pytest.mark.parametrize(
+    ("norm", "quantize"), [(fusednorm.FusedRMSNorm, _in_blocks), (fusednorm.FusedLayerNorm, flax_form)]
+)
 def test_our_own_layers_get_their_quantizer(norm, quantize):
     compiled = offline.compile_for(fuse(after(norm, quantize)), X, X, X.update(shape=(4096,), dtype=jnp.float32))
     assert traffic.count(compiled).bytes <= 1.05 * 7 * X.size
@@ -317,7 +319,7 @@ def test_kernels_that_each_work_out_a_power_of_two_are_merged_together_or_not_at
 
     def replaced(rows):
         compiled = offline.compile_for(fuse(function), *(X.update(shape=(rows, n)) for n in (1024, 64)))
-        return [launch.source for launch in noted.launches_in(compiled.as_text()) if word in launch.source]
+        return [launch.source for launch in noted.launches_in(compiled) if word in launch.source]
 
     assert not replaced(8192)
     monkeypatch.setattr(meetings, "at_jumps", lambda numbering: [])

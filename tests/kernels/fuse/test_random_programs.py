@@ -13,26 +13,17 @@ from tests.kernels.fuse.programs import Program
 pytestmark = support.MARKS
 
 
-def drawn(quick, slow):
-    marks = {seed: [pytest.mark.versions] * (seed == quick[0]) for seed in quick} | dict.fromkeys(
-        slow, pytest.mark.slow
-    )
-    cases = [pytest.param(seed, id=f"{seed}: {Program.drawn(seed)}", marks=marks[seed]) for seed in marks]
-    return pytest.mark.parametrize("seed", cases)
-
-
 # Each of these merges something, and together they have every norm, stacking and sharding.
 @pytest.mark.machine_code
-@drawn(quick=(4, 7), slow=(0, 1, 3, 5, 8, 13, 14, 16, 19, 21, 22, 23))
-@pytest.mark.sweep
+@pytest.mark.parametrize("seed", support.tiers((0, 1, 3, 4, 5, 7, 8, 13, 14, 16, 19, 21, 22, 23), [4], versions=[4]))
 def test_the_values_are_the_unfused_ones(seed):
     program = Program.drawn(seed)
     types = program.types((2, 128, 32) if seed % 2 else (4, 24, 64), jnp.float32, support.SMALL_GPU)
     assert support.run_both(program.step, *program.arrays(types), types=types, bound=1e-4, **program.options)
 
 
-@drawn(quick=(1,), slow=range(2, 18))
-@pytest.mark.sweep
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 7))
 def test_never_worse(seed):
     program = Program.drawn(seed)
     support.counts(program.step, *program.types((8, 1024, 1024), jnp.bfloat16), **program.options)

@@ -8,7 +8,7 @@ import pytest
 
 from fusednorm.kernels.backends.triton import launches
 from fusednorm.kernels.backends.triton.codegen import contraction
-from fusednorm.kernels.fuse import compiling, merged
+from fusednorm.kernels.fuse import compiling, decisions
 from fusednorm.kernels.fuse.formulas import meetings, rounding, strangers, together
 from tests import compiling as programs
 from tests.kernels.fuse import support
@@ -61,7 +61,7 @@ RULES = {
 def nothing_is_kept(monkeypatch):
     """No program or kernel comes from before a rule is removed, or outlasts that."""
     monkeypatch.setattr(programs, "_programs", collections.OrderedDict())
-    caches = merged._launches, compiling.compiled
+    caches = decisions._launches, compiling._launches_of
     for cache in caches:
         cache.cache_clear()
     yield

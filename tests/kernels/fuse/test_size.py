@@ -10,8 +10,9 @@ from jax.nn import standardize
 
 from fusednorm import fuse
 from fusednorm.kernels import offline
-from fusednorm.kernels.fuse import compiling, passing
-from fusednorm.kernels.fuse.merged import Verdict
+from fusednorm.kernels.fuse import hook
+from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.decisions import Verdict
 from tests.kernels.fuse import support
 
 pytestmark = [*support.MARKS, pytest.mark.timeout(120)]
@@ -32,28 +33,25 @@ def chain(link, length):
     return fuse(function)
 
 
-def calls_in_the_pass(function, monkeypatch):
-    """Of Python functions, up to where the pass would compile a kernel. Unlike seconds, that repeats exactly."""
-    profile, run = cProfile.Profile(), passing.run
-    with monkeypatch.context() as patch:
-        patch.setattr(passing, "run", lambda *arguments: profile.runcall(run, *arguments))
-        patch.setattr(compiling, "verdict", lambda build: Verdict(False, 100))
-        offline.compile_for(function, X, X)
+def calls_in_the_pass(function):
+    """How many Python functions it calls to decide. Unlike seconds, that repeats exactly."""
+    profile, scheduled = cProfile.Profile(), hook.scheduled(offline.lower(function, X, X))
+    profile.runcall(decide, *scheduled, lambda build: Verdict(arithmetic_share=100))
     return pstats.Stats(profile).total_calls
 
 
-@pytest.mark.parametrize("name", ["selects", pytest.param("tanh", marks=SLOW)])
-def test_ten_times_the_operations_take_about_ten_times_the_work(name, monkeypatch):
-    calls_in_the_pass(chain(LINKS[name], 2), monkeypatch)  # For what is done once in a process.
-    short, long = (calls_in_the_pass(chain(LINKS[name], length), monkeypatch) for length in (8, 80))
+@SLOW
+@pytest.mark.parametrize("name", LINKS)
+def test_ten_times_the_operations_take_about_ten_times_the_work(name):
+    calls_in_the_pass(chain(LINKS[name], 2))  # For what is done once in a process.
+    short, long = (calls_in_the_pass(chain(LINKS[name], length)) for length in (8, 80))
     assert short < long < 12 * short
 
 
-def test_a_kernel_that_is_far_too_long_to_gain_is_not_compiled(monkeypatch):
-    compiled, verdict = [], compiling.verdict
-    monkeypatch.setattr(compiling, "verdict", lambda build: compiled.append(build) or verdict(build))
-    offline.compile_for(chain(LINKS["tanh"], 40), X, X)
-    assert not [build for build in compiled if "tanh" in build.call.region.name]
+def test_a_kernel_that_is_far_too_long_to_gain_is_not_compiled():
+    judged, scheduled = [], hook.scheduled(offline.lower(chain(LINKS["tanh"], 40), X, X))
+    assert decide(*scheduled, lambda build: judged.append(build) or Verdict()).records
+    assert not [build for build in judged if "tanh" in build.call.region.name]
 
 
 @SLOW

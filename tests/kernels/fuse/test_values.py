@@ -13,17 +13,20 @@ from jax import lax
 import fusednorm
 from examples import smollm2
 from fusednorm import fuse, layer_norm
+from fusednorm.kernels import offline
 from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.fuse import hook
+from fusednorm.kernels.fuse.deciding import decide
 from fusednorm.kernels.fuse.formulas import recognizing
+from fusednorm.kernels.fuse.verifying import VerificationError, verify
 from fusednorm.kernels.hlo.ordering import Order
 from fusednorm.kernels.hlo.steps import Steps
 from fusednorm.kernels.ir.values import apply, placeholder
 from tests import machine_code
+from tests.functions import normal, rms, training
 from tests.kernels.fuse import support
 from tests.kernels.fuse.programs import Program
-from tests.kernels.fuse.support import SMALL_GPU, merged_names, run_both
-from tests.kernels.fusion.support import normal, rms, training
-from tests.kernels.fusion.test_neighbourhoods import failures, step_of
+from tests.kernels.fuse.support import SMALL_GPU, run_both
 
 pytestmark = [*support.MARKS, pytest.mark.machine_code]
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -35,32 +38,7 @@ def trained(function):
 
 def launches_of(function, *arrays, **options):
     program = machine_code.Executable(function, *arrays, gpu=SMALL_GPU, **options)
-    return noted.launches_in(program.compiled.as_text())
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=VERSIONS if name == "rope_halves" else SLOW)
-        for name in (
-            "rope_halves",
-            "rope_pairs",
-            "exact_gelu_after",
-            "mish_after",
-            "dropout_add",
-            "adaln",
-            "fp8_result",
-        )
-    ],
-)
-@pytest.mark.sweep
-def test_neighbourhoods_in_bf16(name):
-    def run(*arrays):
-        results, launches = machine_code.run(step_of(name), *arrays, gpu=SMALL_GPU)
-        assert any("backward" in name for name in merged_names(launches))
-        return results
-
-    assert not failures(name, 4 * 37, 384, run)
+    return noted.launches_in(program.compiled)
 
 
 def test_a_stack_is_read_and_updated_in_place():
@@ -153,7 +131,7 @@ TRAPS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[SLOW] * (name != "a chain in place")) for name in TRAPS])
+@pytest.mark.parametrize("name", support.tiers(TRAPS, quick=["a chain in place"]))
 def test_traps(name):
     function, *arrays = TRAPS[name]
     found, _ = machine_code.run(fuse(function), *arrays, gpu=SMALL_GPU, donate_argnums=0)
@@ -171,7 +149,8 @@ def test_only_the_true_function_is_recognized():
     assert list(map(recognizing._name_of, (logistic, clipped, logistic * 1.001))) == ["logistic", None, None]
 
 
-def test_the_buffer_check_sees_a_kernel_that_moved_past_another_use_of_its_memory(monkeypatch):
+@SLOW
+def test_verify_and_the_buffer_check_see_a_kernel_that_moved_past_another_use_of_its_memory(monkeypatch):
     """The loop's carry is updated in place, while a copy of it into a stack may still be under way."""
     program = Program(("rms",), stacking="scan", donates=True)
 
@@ -185,6 +164,13 @@ def test_the_buffer_check_sees_a_kernel_that_moved_past_another_use_of_its_memor
     assert compiled(32).calls
     monkeypatch.setattr(Order, "conflicts", by_values_alone)
     monkeypatch.setattr(Steps, "_add_control_edges", lambda self: None)
+    with pytest.raises(VerificationError):
+        step = offline.lower(
+            program.step(fuse), *program.types((4, 24, 64), jnp.float32), gpu=SMALL_GPU, **program.options
+        )
+        scheduled, target = hook.scheduled(step)
+        verify(scheduled, decide(scheduled, target))
+    monkeypatch.setattr(hook, "verify", lambda *_: None)
     with pytest.raises(machine_code.Fault, match=r"reads .* after fusednorm_merged.* wrote over it"):
         compiled(24)
 

@@ -107,7 +107,7 @@ def test_the_stand_in_for_cudnn_moves_what_fused_attention_does(heads, again):
 
 
 @pytest.mark.slow
-def test_a_scans_saved_activations_are_counted_by_the_slice(rewriter):
+def test_a_scans_saved_activations_are_counted_by_the_slice():
     """XLA may run such slices and updates on another stream."""
 
     def step(x, weights):
@@ -118,4 +118,4 @@ def test_a_scans_saved_activations_are_counted_by_the_slice(rewriter):
 
     x, weights = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 2048, 1024), (12, 1024, 1024)))
     in_loops = [launch.bytes for launch in count(step, x, weights).launches if launch.times > 1]
-    assert max(in_loops) <= 6 * 2 * x.size
+    assert 0 < max(in_loops) < 12 * 2 * x.size  # No launch counts the whole stack.

@@ -13,7 +13,7 @@ from fusednorm.kernels.ir.values import Value, apply
 from fusednorm.kernels.norms import primitives
 from tests import machine_code
 from tests.compiling import folded
-from tests.kernels.fusion.support import run_on_kernels
+from tests.functions import run_on_kernels
 
 F32 = np.dtype("float32")
 NUMBERS = np.float32([-np.inf, -30, -2.5, -1, -0.3, -1e-4, 0, 1e-4, 0.5, 1, 1.5, 2, 7, 30, np.inf, np.nan])

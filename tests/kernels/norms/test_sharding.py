@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from fusednorm import FusedLayerNorm, FusedRMSNorm, add_rms_norm, layer_norm, rms_norm
 from fusednorm.kernels import offline
 from tests.backends import REFERENCE, TRITON, over
-from tests.kernels.fusion.support import count, training
+from tests.functions import count, training
 from tests.transforms import NORMS, TRANSFORMS, assert_close, cubic_loss
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

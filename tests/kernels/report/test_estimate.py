@@ -20,12 +20,14 @@ from jax import lax
 
 from fusednorm import fuse
 from fusednorm.kernels import offline
-from fusednorm.kernels.hlo import hlo, products, traffic
+from fusednorm.kernels.hlo import products, traffic
 from fusednorm.kernels.hlo.products import Product
+from fusednorm.kernels.ir import gpus
 from fusednorm.kernels.ir.device import B200, GPUS, H100
 from fusednorm.kernels.offline import attention
 from fusednorm.kernels.report import estimate
 from fusednorm.kernels.report.figures import Counts
+from tests.kernels.fuse import saved
 from tests.processes import ROOT
 
 pytestmark = pytest.mark.gpu_compiler
@@ -81,7 +83,7 @@ def compiled_cases():
     """Each one's launches, its GPU's datasheet, and its published seconds."""
     found = []
     for case in PUBLISHED:
-        (sheet,) = (each for each in estimate.DATASHEETS if each.gpu.name == case["gpu"])
+        (sheet,) = (each for each in gpus.DATASHEETS if each.gpu.name == case["gpu"])
         launches = traffic.count(offline.compile_for(*_program(case), gpu=sheet.gpu)).launches
         found.append((launches, sheet, float(case["microseconds"]) * 1e-6))
     return found
@@ -185,17 +187,16 @@ def test_cudnns_own_attention_has_as_many(window, keys):
     with mlir.make_ir_context():
         sizes, options = (4, 8, 512, 512, mlir.ir.BF16Type.get()), (1.0, 0, 0.0, cudnn.MaskType.CAUSAL, 0, window, 1)
         config = cudnn.create_dot_product_attention_backend_config(*sizes, *options, False, is_bwd=False)
-    module = hlo.parse(
-        "ENTRY %main (q: bf16[4,512,8,64]) -> bf16[4,8,512,64] {\n  %q = bf16[4,512,8,64]{3,2,1,0} parameter(0)\n"
-        "  ROOT %y = bf16[4,8,512,64]{3,1,2,0} custom-call(%q, %q, %q), "
+    program = saved.parsed(
+        "HloModule m\nENTRY main {\n  q = bf16[4,512,8,64]{3,2,1,0} parameter(0)\n"
+        "  ROOT y = bf16[4,8,512,64]{3,1,2,0} custom-call(q, q, q), "
         f'custom_call_target="__cudnn$fmhaSoftmax", backend_config={config}\n}}'
     )
-    main = module.computations[module.entry]
-    assert list(products.of(main, main.instructions["%y"])) == [Product(2 * 2 * 4 * 8 * 512 * keys * 64, "bf16")]
+    assert products.of(program.entry.root) == Product(2 * 2 * 4 * 8 * 512 * keys * 64, "bf16")
 
 
 def test_a_launch_takes_the_longest_of_its_times():
-    sheet, fit = estimate.datasheet(H100), estimate.Fit(0.5, 0.25, 1e-6)
+    sheet, fit = gpus.datasheet(H100), estimate.Fit(0.5, 0.25, 1e-6)
 
     def seconds(**fields):
         return estimate.seconds(dataclasses.replace(traffic.Launch("", "", 3_350_000, None, 3), **fields), sheet, fit)
@@ -207,9 +208,9 @@ def test_a_launch_takes_the_longest_of_its_times():
 
 
 def test_every_listed_gpu_has_its_own_speeds_and_an_unknown_one_none():
-    assert [estimate.datasheet(gpu).gpu for gpu in GPUS.values()] == list(GPUS.values())
-    assert estimate.datasheet(dataclasses.replace(H100, name="NVIDIA H800")).gpu == H100
-    assert estimate.datasheet(dataclasses.replace(H100, compute_capability=120)) is None
+    assert [gpus.datasheet(gpu).gpu for gpu in GPUS.values()] == list(GPUS.values())
+    assert gpus.datasheet(dataclasses.replace(H100, name="NVIDIA H800")).gpu == H100
+    assert gpus.datasheet(dataclasses.replace(H100, compute_capability=120)) is None
 
 
 @pytest.mark.slow

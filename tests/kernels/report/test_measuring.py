@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxpr_as_fun
 
-from fusednorm import report
-from fusednorm.bench.accuracy import paths
-from fusednorm.kernels.api.normalize import run_spec
+from fusednorm import fuse, report
 from fusednorm.kernels.ir.device import B200, H100, Gpu
-from fusednorm.kernels.report import measuring, program, targets
-from tests.kernels.fusion.support import normal, rms
+from fusednorm.kernels.report import measuring, targets, traced
+from tests.functions import normal, rms
 
 pytestmark = pytest.mark.gpu_compiler
 
@@ -40,14 +39,14 @@ def test_an_absent_gpu_is_not_local():
         assert targets.local_gpu() is None
 
 
-@pytest.mark.versions
 def test_kernels_are_timed_and_compared(local, monkeypatch):
-    spec = run_spec((), np.dtype("float32"), "triton", True)
-    monkeypatch.setattr("fusednorm.kernels.api.reporting.run_spec", lambda *_: spec)
+    def interpreted(self, spec):
+        function = fuse(jaxpr_as_fun(self.jaxpr), interpret=spec.implementation != "xla")
+        return dataclasses.replace(self, jaxpr=jax.make_jaxpr(function)(*self.jaxpr.in_avals))
+
+    monkeypatch.setattr(traced.Traced, "marked", interpreted)
     monkeypatch.setattr(measuring, "_ROUNDS", 1)
-    with paths.recorded() as taken:
-        found = report(lambda x, scale, unused: jnp.tanh(rms(x, scale)), normal(4, 96), jnp.ones(96), jnp.ones(2, int))
-    assert taken == ["triton interpreted"] * 3
+    found = report(lambda x, scale, unused: jnp.tanh(rms(x, scale)), normal(4, 96), jnp.ones(96), jnp.ones(2, int))
     for measured in (found.inference.measured, found.training.measured):
         assert 0 < measured.difference < 1e-5 * measured.magnitude
         assert 0 < measured.seconds_before < measured.seconds_after
@@ -55,28 +54,45 @@ def test_kernels_are_timed_and_compared(local, monkeypatch):
     assert len(re.findall(r"measured time .* ms.*\n +estimated time .* ms", str(found))) == 2
 
 
+@pytest.mark.versions
 def test_a_step_that_donates_is_timed_and_the_users_arrays_survive(local, monkeypatch):
     monkeypatch.setattr(measuring, "_ROUNDS", 2)
     state, unused = jnp.ones((8, 16)), jnp.ones(3)
     found = report(jax.jit(lambda state, unused: 2 * state, donate_argnums=(0, 1)), state, unused)
     assert (found.inference.measured.difference, found.inference.measured.magnitude) == (0, 2)
-    assert state.sum() == 8 * 16 and not unused.is_deleted()
+    assert state.sum() == 8 * 16 and unused.sum() == 3 and not state.committed
 
 
-def test_both_versions_share_one_copy_of_a_donated_state(monkeypatch):
+def test_the_users_arrays_survive_a_step_that_fails():
+    class Program:
+        input_shardings = ((None, None), {})
+
+        def __call__(self, *given):
+            raise MemoryError
+
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "rows"), jax.P("rows"))
+    state = jnp.arange(16.0, device=rows)
+    with pytest.raises(MemoryError):
+        measuring.measure([Program(), Program()], [state * 0, state], slice(None), [0, 1])
+    assert (state + 1).tolist() == list(range(1, 17)) and state.sharding == rows and state.committed
+
+
+@pytest.mark.parametrize(("place", "most"), [(np.asarray, 6), (jnp.asarray, 7)], ids=["on the host", "on the device"])
+def test_a_donated_state_is_not_held_twice(place, most, monkeypatch):
     monkeypatch.setattr(measuring, "_SAMPLE_SECONDS", 0)
-    state, held = jnp.ones((7, 13, 3)), []
-    compiled = jax.jit(lambda state: [2 * state], donate_argnums=0).lower(state).compile()
+    state, held = [place(np.full((7, 13, 3), k, np.float32)) for k in range(6)], []
+    compiled = jax.jit(lambda *state: [2 * each for each in state], donate_argnums=range(6)).lower(*state).compile()
 
     class Program:
-        input_shardings = ((None,), {})
+        input_shardings = ((None,) * 6, {})
 
-        def __call__(self, given):
-            held.append(sum(each.shape == state.shape and not each.is_deleted() for each in jax.live_arrays()))
-            return compiled(given)
+        def __call__(self, *given):
+            live = (each for each in jax.live_arrays() if each.shape == (7, 13, 3) and not each.is_deleted())
+            held.append(len({each.unsafe_buffer_pointer() for each in live}))
+            return compiled(*given)
 
-    assert measuring.measure([Program(), Program()], [state], slice(None), [0]).difference == 0
-    assert set(held) == {2}
+    assert measuring.measure([Program(), Program()], state, slice(None), range(6)).difference == 0
+    assert max(held) == most and [float((each + 0).max()) for each in state] == list(range(6))
 
 
 @pytest.mark.parametrize("devices", [1, 8])
@@ -85,8 +101,7 @@ def test_a_wrong_gradient_shows(local, monkeypatch, devices):
         wrong = jax.make_jaxpr(lambda x: [x + jax.lax.stop_gradient(x)])(*self.jaxpr.in_avals)
         return self if spec.implementation == "xla" else dataclasses.replace(self, jaxpr=wrong)
 
-    monkeypatch.setattr(program.Program, "marked", fused)
-    monkeypatch.setattr(program.Program, "fused", lambda self, spec: (fused(self, spec), []))
+    monkeypatch.setattr(traced.Traced, "marked", fused)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "rows")
     found = report(lambda x: 2 * x, jax.device_put(normal(8, 16), jax.NamedSharding(mesh, jax.P("rows"))))
     assert found.inference.measured.difference == 0 and found.devices == devices

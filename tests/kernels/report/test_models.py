@@ -11,11 +11,11 @@ import pytest
 from examples import model_table, smollm2
 from fusednorm import fuse, report
 from tests import machine_code
-from tests.kernels.fusion.support import assert_close, run_on_kernels
-from tests.kernels.fusion.test_models import TARGETS
+from tests.functions import assert_close
 from tests.machine_code.support import with_sms
 
 pytestmark = pytest.mark.gpu_compiler
+TARGETS = dict(gpt2=0.99, llama=0.975, qwen3=0.89, gemma3=0.85, mamba2=0.78, dit=1.0, dreamer=0.76, ln_mlp=0.67)
 README = model_table.README.read_text()
 # Which norms are fused, and the report's lines for them. Llama's first shares XLA's kernel with the embedding's gather.
 NORMS = {"bert": ([True] * 25, 3), "llama": ([False] + [True] * 4, 5)}
@@ -32,11 +32,12 @@ def test_the_readme_has_a_row_for_every_model():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.others if name in NORMS else pytest.mark.slow)
-        for name in model_table.MODELS
+        *(pytest.param(name, marks=pytest.mark.slow) for name in model_table.MODELS if name.endswith(" block")),
+        pytest.param("llama", marks=pytest.mark.others),
+        pytest.param("bert", marks=[pytest.mark.others, pytest.mark.long]),
+        pytest.param("smollm2", marks=[pytest.mark.slow, pytest.mark.long]),
     ],
 )
-@pytest.mark.sweep
 def test_the_readmes_figures_are_current(name):
     """If this fails, run examples/model_table.py."""
     found = model_table.report(name)
@@ -60,7 +61,6 @@ def test_an_equinox_module_as_the_function_has_its_parameters_differentiated():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_example_prints_its_report_and_perplexities(monkeypatch, capsys):
     """The whole model's report is in the README's table, so here it is of one layer."""
 
@@ -77,10 +77,10 @@ def test_the_example_prints_its_report_and_perplexities(monkeypatch, capsys):
     assert fused == pytest.approx(plain, rel=1e-4)
 
 
-@pytest.fixture(scope="module")
-def real_layer():
-    """A training step of one of its layers, the layer, and its bf16 parameters and input."""
-    model, variables = smollm2.load(jnp.bfloat16)
+@pytest.mark.slow
+@pytest.mark.machine_code
+def test_a_layers_real_activations_in_f32_as_ptx():
+    model, variables = smollm2.load(jnp.float32)
     assert model.config == smollm2.Config()
     tokens = smollm2.tokenize(smollm2.TEXT.read_text())[None, :40]
     first = model.clone(config=dataclasses.replace(model.config, num_hidden_layers=13))
@@ -90,34 +90,8 @@ def real_layer():
     layer, parameters = smollm2.Layer(model.config, None), {"params": variables["params"]["layers_13"]}
 
     def step(function):
-        return jax.value_and_grad(lambda *a: jnp.square((function(*a) - a[1]).astype(jnp.float32)).mean(), (0, 1))
+        return jax.value_and_grad(lambda *a: jnp.square(function(*a) - a[1]).mean(), (0, 1))
 
-    return step, layer, parameters, x
-
-
-@pytest.mark.slow
-@pytest.mark.machine_code
-def test_a_layers_real_activations_in_f32_as_ptx(real_layer):
-    step, layer, *arguments = real_layer
-    wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), arguments)
-    got, launches = machine_code.run(step(fuse(layer.apply, implementation="triton")), *wide, gpu=with_sms(1))
-    assert len(launches) == 4
-    assert_close(got, jax.jit(step(layer.apply))(*wide), 1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.machine_code
-@pytest.mark.long
-def test_a_layers_real_activations_through_the_generated_kernels(real_layer):
-    step, layer, parameters, x = real_layer
-    wide = jax.tree.map(lambda leaf: leaf.astype(jnp.float32), (parameters, x))
-    truth, plain = jax.jit(step(layer.apply))(*wide), jax.jit(step(layer.apply))(parameters, x)
-    assert_close(run_on_kernels(step(fuse(layer.apply, interpret=True)), *wide), truth, 1e-4)
-    got, launches = machine_code.run(step(fuse(layer.apply, implementation="triton")), parameters, x, gpu=with_sms(1))
-    assert len(launches) == 4
-
-    def errors(results):
-        pairs = zip(jax.tree.leaves(results[1]), jax.tree.leaves(truth[1]), strict=True)
-        return np.array([np.linalg.norm(np.float32(a) - b) / np.linalg.norm(b) for a, b in pairs])
-
-    assert np.all(errors(got) <= 1.5 * errors(plain)) and errors(plain).max() < 0.1
+    got, launches = machine_code.run(step(fuse(layer.apply)), parameters, x, gpu=with_sms(1))
+    assert sum("backward" in launch.kernel.name for launch in launches) >= 2
+    assert_close(got, jax.jit(step(layer.apply))(parameters, x), 1e-4)

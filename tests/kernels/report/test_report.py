@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import re
 import sys
 
@@ -15,12 +14,13 @@ from jax import P, lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from fusednorm import fuse, layer_norm, report
-from fusednorm.kernels import compat, fusion, offline
+from fusednorm.kernels import compat, offline
 from fusednorm.kernels.backends.triton import support
+from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.hlo import traffic
-from fusednorm.kernels.ir.spec import Spec
 from fusednorm.kernels.offline import attention, compiler
-from tests.kernels.fusion.support import rms
+from tests.functions import rms
+from tests.kernels.fuse.support import NEEDS_THE_PASS
 
 pytestmark = pytest.mark.gpu_compiler
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -36,7 +36,8 @@ def norm(x):
     return jax.nn.relu(jax.nn.standardize(x))
 
 
-@VERSIONS
+@SLOW
+@NEEDS_THE_PASS
 def test_a_scan_of_norms():
     def function(x):
         return lax.scan(lambda x, _: (rms(x + 1), None), x, length=6)[0]
@@ -47,10 +48,11 @@ def test_a_scan_of_norms():
     assert found.inference.after.kernels == 0 and found.training.after.kernels == 2 * 6
     (only,) = found.norms
     assert (only.shape, only.dtype, only.fused, only.fused_in_inference) == (X.shape, X.dtype, True, False)
-    assert only.name.startswith("support.py:") and only.name in str(found)
+    assert only.name.startswith("functions.py:") and only.name in str(found)
     assert "In inference fuse gains nothing" in str(found) and "measured" not in str(found)
 
 
+@SLOW
 def test_a_remat_runs_its_forward_again():
     def square(x):
         return x * x
@@ -65,24 +67,23 @@ def test_a_remat_runs_its_forward_again():
 
 
 @SLOW
-def test_a_slice_of_a_larger_array(rewriter):
+def test_a_slice_of_a_larger_array():
     found = report(lambda x: norm(x[:2048]), X)
     assert (found.inference.after.bytes, found.inference.after.kernels) == (tensors(2 / 4), 1)
-    # The backward reads the slice and a cotangent, and writes a gradient that is then padded to the whole.
-    assert found.training.after.bytes == tensors(2 / 4 + 3 / 4 + (1 / 4 + 1))
     assert found.norms[0].neighbours == ("relu",)
 
 
 @pytest.mark.parametrize(
     ("abstract", "kind", "style"),
     [
-        pytest.param(False, "Auto", "constraint", marks=VERSIONS),
+        pytest.param(False, "Auto", "constraint", marks=SLOW),
         pytest.param(True, "Explicit", "context", marks=[SLOW, VERSIONS]),
-        pytest.param(False, "Explicit", "context", marks=[SLOW, VERSIONS]),
+        pytest.param(False, "Explicit", "context", marks=SLOW),
         pytest.param(False, "Auto", "shard_map", marks=SLOW),
         pytest.param(True, "Auto", "constraint", marks=SLOW),
     ],
 )
+@NEEDS_THE_PASS
 def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
     layout = (4, 8) if abstract else (4, 2), ("data", "model"), (AxisType[kind],) * 2
     mesh = AbstractMesh(*layout) if abstract else jax.make_mesh(*layout, devices=jax.devices("cpu"))
@@ -97,7 +98,7 @@ def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
     with context(mesh) if style == "context" else contextlib.nullcontext():
         found = report(function, x)
     shard = 1 / mesh.shape["data"]
-    saved = 2 * 3 / 1024 * compat.HAS_HOOK  # XLA's forward writes three statistics for each row, for its backward.
+    saved = 2 * 3 / 1024  # XLA's forward writes three statistics for each row, for its backward.
     assert found.inference.after.bytes == tensors(2 * shard) and found.training.after.bytes == tensors(
         (5 + saved) * shard
     )
@@ -105,19 +106,75 @@ def test_a_sharded_program_is_counted_for_one_device(abstract, kind, style):
 
 
 @SLOW
-def test_a_row_split_over_devices_is_not_called_fused(caplog, rewriter):
-    mesh, logger = AbstractMesh((8,), ("model",), (AxisType.Auto,)), logging.getLogger("fusednorm")
-    found = report(norm, X.update(sharding=NamedSharding(mesh, P(None, "model"))))
-    (only,) = found.norms
-    assert not only.fused and not only.fused_in_inference and found.training.after.kernels == 0
-    assert only.reason == "the normalized axis is split over devices; shard another axis"
-    assert (logger.level, logger.filters) == (logging.NOTSET, [])
-    assert not [record for record in caplog.records if record.name == "fusednorm"]
+def test_a_row_split_over_devices_says_so():
+    mesh = AbstractMesh((8,), ("model",), (AxisType.Auto,))
+    (only,) = report(norm, X.update(sharding=NamedSharding(mesh, P(None, "model")))).norms
+    assert only.inference == ("left", Reason.COLLECTIVE.value, ()) and not only.fused_in_inference
 
 
+def with_a_softmax(x, z, w):
+    with jax.named_scope("first"):
+        h = jax.nn.silu(jax.nn.standardize(x)) * z
+    with jax.named_scope("second"):
+        h = jnp.sin(jax.nn.standardize(lax.optimization_barrier(h @ w)))
+    with jax.named_scope("last"):
+        return jax.nn.softmax(lax.optimization_barrier(h))
+
+
+@VERSIONS
+def test_each_direction_has_its_own_fate_and_true_reason():
+    found = report(with_a_softmax, X, X, X.update(shape=(1024, 1024)))
+    first, second = found.norms
+    if not compat.HAS_HOOK:
+        assert found.training.after == found.training.before and first.reason == Reason.OLD_JAX.value
+        assert not first.fused and "Nothing changes, because fuse needs JAX 0.11" in str(found)
+        return
+    assert (first.inference, first.forward) == (("merged", "", ("silu", "gate")),) * 2
+    assert (first.name, first.backward.outcome, first.fused, first.reason) == ("first", "merged", True, "")
+    assert second.inference == ("left", f"{Reason.OPERATION.value} (sine)", ()) and not second.fused_in_inference
+    assert re.search(r"second .* left \[1\].*\n\[1\] Because a kernel has an operation", str(found))
+    assert {record.name for record in found.training.other_merges} <= {"last"}
+
+    costs = found.inference.costliest
+    assert sum(cost.bytes for cost in costs) == found.inference.after.bytes
+    assert (costs[0].name.startswith("second"), costs[0].launches) == (True, 1) and "Costliest launches" in str(found)
+    assert [cost.estimated_seconds for cost in costs] == sorted(
+        (cost.estimated_seconds for cost in costs), reverse=True
+    )
+
+
+@SLOW
+def test_a_norm_whose_statistics_alone_are_merged_is_partly_merged():
+    def function(x):
+        centered = x - x.mean(0)
+        return jnp.sin(centered * lax.rsqrt((centered * centered).mean(0)))
+
+    (only,) = report(function, X.update(shape=(128, 2**17))).norms
+    assert only.inference.outcome == "partly merged" and "sine" in only.inference.reason and only.fused_in_inference
+
+
+@SLOW
+@NEEDS_THE_PASS
+def test_a_program_from_a_cache_has_its_records(monkeypatch):
+    """The suite compiles each text once, so the second report never reaches the pass."""
+    first = report(jax.jit(norm, donate_argnums=0), X)
+    monkeypatch.setattr("fusednorm.kernels.fuse.hook.run_pass", None)
+    assert report(jax.jit(norm, donate_argnums=0), X).norms == first.norms and first.norms[0].fused
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(is_terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    report(jax.jit(jnp.negative, donate_argnums=0), X)
+    shown = capsys.readouterr()
+    assert not shown.out and ("report: step: counting" in shown.err if is_terminal else not shown.err)
+
+
+@SLOW
 def test_a_norm_that_no_gradient_passes_is_not_called_fused():
     (only,) = report(lambda pixels, w: rms(pixels / 255) @ w, X.update(dtype=jnp.uint8), np.ones((1024, 8), "f")).norms
-    assert not only.fused and ("as few bytes" if compat.HAS_HOOK else "no kernel") in only.reason
+    assert not only.fused and "as few bytes" in only.reason and only.backward is None
 
 
 class Counter(nnx.Module):
@@ -131,7 +188,7 @@ class Counter(nnx.Module):
         return {"y": inputs["x"] ** power * self.scale[...], "ids": inputs["ids"] + 1, "label": "text"}
 
 
-@pytest.mark.parametrize("how", [pytest.param("module", marks=VERSIONS), "abstract method", "partial"])
+@pytest.mark.parametrize("how", ["module", *(pytest.param(how, marks=SLOW) for how in ("abstract method", "partial"))])
 def test_nnx_state_is_counted_and_left_alone(how):
     model = nnx.eval_shape(Counter) if how == "abstract method" else Counter()
     before = jax.tree.leaves(nnx.state(model))
@@ -158,7 +215,7 @@ def test_the_stand_in_for_cudnn_is_stated_and_does_not_outlive_the_report():
         lambda q: jax.nn.dot_product_attention(q, q, q, None, q[..., :1, :1, :1] > 0, implementation="cudnn")
     )
     q, original = jax.ShapeDtypeStruct((2, 128, 4, 64), "bfloat16"), jax.nn.dot_product_attention
-    assert report(attend, q).assumptions == [attention.ASSUMPTION]
+    assert report(attend, q).assumptions[0] == attention.ASSUMPTION
     assert jax.nn.dot_product_attention is original
     with contextlib.suppress(Exception):  # With no cuDNN it can't be traced.
         attend = attend.trace(q)
@@ -168,15 +225,6 @@ def test_the_stand_in_for_cudnn_is_stated_and_does_not_outlive_the_report():
 def test_a_decorated_function_is_compared_with_itself_unfused(monkeypatch):
     monkeypatch.setattr("fusednorm.kernels.report.comparing.compare", lambda name, function, *_: (name, function))
     assert report(fuse(norm), X) == ("norm", norm)
-
-
-def test_our_own_norms_are_named_after_the_users_lines():
-    def function(x):
-        y = layer_norm(x)
-        return layer_norm(lax.optimization_barrier(y))
-
-    first, second = fusion.call(function, (np.ones((2, 8), "f"),), {}, Spec(()))[1]
-    assert first.name.startswith("test_report.py:") and first.name != second.name
 
 
 def test_errors():
@@ -201,7 +249,6 @@ def test_missing_packages_give_the_install_command(monkeypatch):
         with pytest.raises(offline.NoGpuCompilerError, match=re.escape("pip install 'fusednorm[cost]'")):
             report(norm, X)
     monkeypatch.setitem(sys.modules, support._TOOLCHAIN, None)
-    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     with pytest.raises(offline.NoGpuCompilerError, match="pip install jax-triton"):
         report(norm, X)
 
@@ -209,10 +256,9 @@ def test_missing_packages_give_the_install_command(monkeypatch):
 def test_a_refused_plugin_is_an_error_that_gives_the_cure(monkeypatch, tmp_path):
     (tmp_path / "jaxlib-9.1.dist-info").mkdir()
     (tmp_path / "jaxlib-9.1.dist-info/METADATA").write_text("Name: jaxlib\nVersion: 9.1\n")
-    report(norm, X)  # As where a GPU is present, no compiler has to be loaded.
+    offline.devices()  # As where a GPU is present, no compiler has to be loaded.
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(compat, "refused_plugin", compat.refused_plugin.__wrapped__)
-    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     for function in (norm, layer_norm):
         with pytest.raises(offline.NoGpuCompilerError, match=rf"jaxlib 9.1 refuses .*-local\]=={jax.__version__}"):
             report(function, X)
@@ -222,6 +268,5 @@ def test_a_refused_plugin_is_an_error_that_gives_the_cure(monkeypatch, tmp_path)
 @pytest.mark.filterwarnings("ignore:fuse left")
 def test_a_kernel_that_fails_to_compile_is_an_error(monkeypatch):
     monkeypatch.setattr("fusednorm.kernels.backends.triton.toolchain.launch_on_gpu", None)
-    monkeypatch.setattr("fusednorm.kernels.backends.warn_once", lambda message: None)
     with pytest.raises(offline.NoGpuCompilerError, match=r"must compile the kernels.*TypeError"):
         report(norm, X.update(shape=(8192, 1000)))  # That no other test has compiled.

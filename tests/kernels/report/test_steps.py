@@ -11,13 +11,13 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as imported_by_name
 from jax.sharding import NamedSharding
 
-from fusednorm import fuse, report
+from fusednorm import eval_shape, fuse, report
 from fusednorm.kernels import compat, offline
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.offline import attention
-from fusednorm.kernels.report import naming
 from fusednorm.kernels.report.figures import Counts
-from tests.kernels.fusion.support import rms
+from tests.backends import HAS_GPU
+from tests.functions import rms
 
 pytestmark = pytest.mark.gpu_compiler
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -53,6 +53,7 @@ def test_a_jitted_step_is_reported_as_it_is():
     assert "nference" not in printed and "raining" not in printed
 
 
+@SLOW
 def test_donation_alone_makes_a_step_and_shardings_alone_do_not():
     def update(cache, row):
         return lax.dynamic_update_slice_in_dim(cache, row, 5, 0)
@@ -84,15 +85,6 @@ def test_compiler_options_are_refused_with_the_fix():
         report(jax.jit(jnp.sin, compiler_options={"xla_gpu_autotune_level": 0}), W)
 
 
-@SLOW
-def test_an_empty_batch_has_no_norm():
-    empty = X.update(shape=(0, 1024))
-    assert report(step_of(loss), W, empty).norms == []
-    with pytest.warns(UserWarning, match="found no norm"):
-        assert jax.eval_shape(fuse(jax.nn.standardize, interpret=True), empty).shape == empty.shape
-
-
-@pytest.mark.skipif(not compat.HAS_HOOK, reason="the rewriter has done its work by the time that the step is traced")
 @SLOW
 def test_a_step_with_fuse_in_it_is_compared_with_itself_unfused():
     plain, fused = (report(step_of(each), W, X).inference for each in (loss, fuse(loss)))
@@ -136,15 +128,6 @@ def test_an_nnx_steps_norms_have_their_kinds_and_their_own_names():
     assert all(norm.fused for norm in found.norms) and str(found).count("(Block.__call__) #*") == 2
 
 
-def test_names():
-    def names(*places):
-        return naming.names([naming.Place(path, tuple(lines.split())) for path, lines in places])
-
-    assert names(("a", "x y"), ("b", "x y"), ("", "x y")) == ["a", "b", "x"]
-    assert names(("", "norm one main"), ("", "norm two main"), ("", "norm two other")) == ["one", "two #1", "two #2"]
-    assert names(("shared", "x one"), ("shared", "x two")) == ["shared at one", "shared at two"]
-
-
 @pytest.mark.parametrize("as_step", [False, True])
 @SLOW
 def test_the_shares_say_where_the_time_goes(as_step):
@@ -178,6 +161,7 @@ Q = jax.ShapeDtypeStruct((2, 128, 4, 64), "bfloat16")
 
 
 @VERSIONS
+@SLOW
 @pytest.mark.parametrize(("layout", "statistics"), [("BTNH", (2, 4, 128)), ("BNTH", (2, 128, 4))])
 def test_jaxs_inner_cudnn_attention_has_a_stand_in(layout, statistics):
     def attend(q):
@@ -186,10 +170,21 @@ def test_jaxs_inner_cudnn_attention_has_a_stand_in(layout, statistics):
         assert (y.shape, found.shape) == (q.shape, statistics)
         return y
 
-    assert report(attend, Q).assumptions == [attention.ASSUMPTION] and cudnn.dot_product_attention is imported_by_name
+    assert report(attend, Q).assumptions[0] == attention.ASSUMPTION and cudnn.dot_product_attention is imported_by_name
 
 
 @VERSIONS
 def test_where_it_cannot_stand_in_it_says_what_to_do():
     with pytest.raises(ValueError, match=r"imported by name.*Call it as jax\.nn\.dot_product_attention"):
         report(lambda q: imported_by_name(q, q, q), Q)
+
+
+@VERSIONS
+@pytest.mark.skipif(HAS_GPU, reason="cuDNN is here")
+def test_shapes_of_a_model_with_cudnns_attention():
+    def init(q):
+        return jax.nn.dot_product_attention(q, q, q, implementation="cudnn")
+
+    with pytest.raises((RuntimeError, SystemError)) as caught:
+        jax.eval_shape(init, Q)
+    assert "fusednorm.eval_shape" in " ".join(caught.value.__notes__) and eval_shape(init, Q).shape == Q.shape

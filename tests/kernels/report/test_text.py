@@ -3,14 +3,16 @@ import dataclasses
 import numpy as np
 import pytest
 
-from fusednorm.kernels.fusion.rewriting import FoundNorm
 from fusednorm.kernels.report import text
 from fusednorm.kernels.report.figures import Comparison, Counts, Measurement, Shares
+from fusednorm.kernels.report.listing import Fate, FoundNorm
 
 
 def test_repeated_layers_fold_into_one_line():
     def norm(name, fused=True):
-        return FoundNorm(name, (8, 64), np.dtype("float32"), fused, "so" * (not fused), fused_in_inference=fused)
+        return FoundNorm(
+            name, "rms_norm", (8, 64), np.dtype("float32"), *[Fate("merged") if fused else Fate("left", "so")] * 2
+        )
 
     norms = [norm(f"gpt2/h_{layer}/ln_1") for layer in range(12)] + [norm("gpt2/h_12/ln_1", fused=False)]
     norms += [norm(f"model.py:{line}:4 (f)") for line in (10, 10, 20)]
@@ -20,10 +22,10 @@ def test_repeated_layers_fold_into_one_line():
         ["model.py:10:4", "(f)", "2"],
         ["model.py:20:4", "(f)", "1"],
     ]
-    assert text.norm_lines(norms)[2].endswith("XLA [1]    XLA [1]") and text.norm_lines(norms)[-1].endswith("so.")
+    assert text.norm_lines(norms)[2].endswith("left [1]   left [1]") and text.norm_lines(norms)[-1].endswith("so.")
 
 
-BEFORE = Counts(9, 1000, 50, 0, estimated_seconds=1.0)
+BEFORE = Counts(9, 1000, 50, 0, 0, 0, estimated_seconds=1.0)
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,14 @@ from fusednorm import FusedGroupNorm, group_norm, report
 from tests import transforms
 from tests.backends import REFERENCE, TRITON
 from tests.compiling import folded
-from tests.kernels.fusion.support import assert_close, check, normal, run_on_kernels, with_gradients
+from tests.functions import assert_close, check, normal, run_on_kernels, with_gradients
+from tests.kernels.fuse.support import tiers
 
 SLOW = pytest.mark.slow
 X, SCALE, BIAS = normal(2, 4, 4, 16) + 0.5, 1 + normal(16) / 4, normal(16, seed=1)
-_QUICK = ("jvp", "vmap over x's last axis", "per-example gradients")
+# Those that meet its saved statistics, its activation's higher derivatives, or its channels' place.
+TRANSFORMS = ("jvp", "transposed vjp", "hessian", "third derivative", "vmap over x's last axis", "remat with a policy")
+TRANSFORMS += ("per-example gradients of an ensemble",)
 
 
 def formula(x, scale, bias, activation=jax.nn.silu, epsilon=1e-6):
@@ -30,9 +33,7 @@ def ours(backend, activation=jax.nn.silu):
     return functools.partial(group_norm, num_groups=4, activation=activation, **backend)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[SLOW] * (name not in _QUICK)) for name in transforms.TRANSFORMS]
-)
+@pytest.mark.parametrize("name", tiers(TRANSFORMS, quick=["jvp"]))
 def test_transforms(name):
     def on_tokens(norm):
         """Some transforms pass a slice of x."""
@@ -110,10 +111,12 @@ FOUND = {
 }
 
 
+@SLOW
+@pytest.mark.gpu_compiler
 @pytest.mark.parametrize("name", FOUND)
-def test_fuse_finds_it_though_several_axes_have_one_size(name):
+def test_fuse_merges_it_though_several_axes_have_one_size(name):
     x = normal(2, 16, 16, 16) if name.startswith("layer") else X
-    check(FOUND[name], x, SCALE, BIAS, names=[name])
+    check(FOUND[name], x, SCALE, BIAS)
 
 
 @SLOW

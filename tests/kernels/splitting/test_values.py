@@ -18,7 +18,8 @@ from fusednorm.kernels.backends.triton import passes
 from fusednorm.kernels.ir import device
 from tests import machine_code
 from tests.backends import GENERAL, TRITON, TRITON_KERNELS, over
-from tests.kernels.fusion.support import run_on_kernels
+from tests.functions import run_on_kernels
+from tests.kernels.fuse.support import tiers
 from tests.machine_code.support import with_sms
 
 SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
@@ -87,28 +88,24 @@ OTHER_NORMS = {
     "a huge row": Case((3, 2176), "bfloat16", x=lambda normal: 100 + normal),
     "a huge row, with a residual": Case((2, 1096), center=False, residual="float32", round_before_scale=True),
 }
-QUICK = ("10 channels to a group", "far from zero", "a group for each channel", "over the pixels", "a huge row")
-
-
-def each(*quick):
-    named = {name: (step, case) for name, case in GROUP_NORMS.items()}
-    named |= {name: (accuracy.step, case) for name, case in OTHER_NORMS.items()}
-    marks = {name: [VERSIONS] * (name == QUICK[0]) + [SLOW] * (name not in quick) for name in named}
-    return pytest.mark.parametrize(("function", "case"), [pytest.param(*named[n], id=n, marks=marks[n]) for n in named])
+CASES = {name: (step, case) for name, case in GROUP_NORMS.items()}
+CASES |= {name: (accuracy.step, case) for name, case in OTHER_NORMS.items()}
+USUAL = "10 channels to a group"
 
 
 @over(GENERAL)
-@each(*QUICK)
-def test_meets_the_bounds(backend, function, case):
+@pytest.mark.parametrize("name", tiers(CASES, quick=[USUAL, "a huge row"]))
+def test_meets_the_bounds(backend, name):
+    function, case = CASES[name]
     assert all(splitting.split_of(call) for call in shapes.calls(case, device.H100).values())
     assert not failures(case, run(function, case, backend))
 
 
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
-@each(QUICK[0])
-@pytest.mark.sweep
-def test_machine_code_meets_the_bounds(function, case):
+@pytest.mark.parametrize("name", tiers([USUAL, "odd channels", "over the pixels", "a huge row"], versions=[USUAL]))
+def test_machine_code_meets_the_bounds(name):
+    function, case = CASES[name]
     with jax.enable_x64(case.uses_f64):
         program = function(case, implementation="triton")
         results, launches = machine_code.run(program, accuracy.inputs(case), gpu=with_sms(1))

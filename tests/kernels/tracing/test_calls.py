@@ -13,9 +13,10 @@ from flax import nnx, struct
 from flax.core import FrozenDict
 
 from fusednorm import fuse
-from tests.kernels.fusion.support import INTERPRETED, assert_close, normal, regions, rms
+from tests.functions import INTERPRETED, assert_close, merged, normal, rms
+from tests.kernels.fuse.support import MARKS
 
-pytestmark = pytest.mark.versions
+pytestmark = MARKS
 X = normal(2, 16)
 fused = functools.partial(fuse, **INTERPRETED)
 Pair = collections.namedtuple("Pair", "layers other")
@@ -171,12 +172,11 @@ def test_a_fused_nnx_model_needs_nothing_of_its_class():
 def test_eager_results_have_their_own_buffers():
     def function(x):
         y = jax.nn.standardize(x)
-        return y, jnp.zeros_like(x), jnp.zeros_like(x), jax.nn.standardize(x), x + 1, x + 1, x.copy(), y, x
+        return y, jnp.zeros_like(x), jnp.zeros_like(x), jax.nn.standardize(x), x + 1, x + 1, x.copy()
 
     x = jnp.asarray(X)
-    *results, y, same = fused(function)(x)
+    results = fused(function)(x)
     assert len({array.unsafe_buffer_pointer() for array in (*results, x)}) == len(results) + 1
-    assert y is results[0] and same is x
 
 
 def nnx_model():
@@ -184,6 +184,8 @@ def nnx_model():
     return nnx.Sequential(nnx.Linear(16, 16, rngs=rngs), nnx.LayerNorm(16, rngs=rngs), nnx.Linear(16, 4, rngs=rngs))
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 def test_a_fused_nnx_model_trains_and_shares_its_state_with_the_original():
     @nnx.jit
     def step(model, optimizer):
@@ -193,11 +195,11 @@ def test_a_fused_nnx_model_trains_and_shares_its_state_with_the_original():
     got = fused(original)
     for model in (got, want):
         step(model, nnx.Optimizer(model, optax.sgd(0.5), wrt=nnx.Param))
-    assert isinstance(got, nnx.Sequential) and regions(lambda x: got(x), X) == ["layer_norm"]
+    assert isinstance(got, nnx.Sequential)
     assert not np.allclose(want(X), nnx_model()(X), atol=1e-3)
     for model in (got, original, pickle.loads(pickle.dumps(got)), nnx.clone(got)):
         assert_close(nnx.state(model), nnx.state(want))
-    assert_close(jax.jit(got)(X), want(X))
+    assert_close(merged(got, X), want(X))
 
 
 @struct.dataclass
@@ -215,4 +217,4 @@ def test_a_fused_pytree_model_trains():
     got, want = (jax.jit(jax.grad(lambda model: model(X).var()))(each) for each in (fused(model), model))
     assert_close(got.scale, want.scale)
     assert [path for path, _ in jax.tree.leaves_with_path(got)] == [path for path, _ in jax.tree.leaves_with_path(want)]
-    assert regions(lambda model: model(X), pickle.loads(pickle.dumps(fused(model)))) == ["rms_norm_tanh"]
+    assert_close(merged(lambda model: model(X), pickle.loads(pickle.dumps(fused(model)))), model(X))

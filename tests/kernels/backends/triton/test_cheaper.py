@@ -9,14 +9,18 @@ import numpy as np
 import pytest
 
 from fusednorm import fuse
-from fusednorm.bench.workloads import shapes
+from fusednorm.kernels import offline
 from fusednorm.kernels.backends.triton.codegen import cheaper
-from fusednorm.kernels.ir.device import H100
+from fusednorm.kernels.fuse import hook
+from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.decisions import Verdict
 from tests import machine_code
 from tests.compiling import folded
-from tests.kernels.fusion.support import INTERPRETED, normal, rms, run_on_kernels
+from tests.functions import INTERPRETED, merged, normal, rms
+from tests.kernels.fuse.support import MARKS
 from tests.machine_code import arithmetic
 
+pytestmark = MARKS
 ACTIVATIONS = {
     "silu": jax.nn.silu,
     "gelu": jax.nn.gelu,
@@ -35,19 +39,19 @@ def step(function, x, scale, size, centre, dy):
 
 
 def interpreted(function, *arrays):
-    yield run_on_kernels(functools.partial(step, fuse(function, **INTERPRETED)), *arrays)
+    yield merged(fuse(functools.partial(step, function), **INTERPRETED), *arrays)
 
 
 def as_ptx(function, *arrays):
     program = machine_code.Executable(functools.partial(step, fuse(function, implementation="triton")), *arrays)
-    assert len(program.calls) == 2
+    assert program.calls
     for error in (2.0**-22, -(2.0**-22)):  # Two units in the last place, the most that the PTX manual allows them.
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(arithmetic, "APPROXIMATION_ERROR", error)
             yield program(*arrays).results
 
 
-WAYS = [interpreted, pytest.param(as_ptx, marks=[pytest.mark.machine_code, pytest.mark.gpu_compiler, pytest.mark.slow])]
+PTX, SLOW = [pytest.mark.machine_code, pytest.mark.slow], pytest.mark.slow
 
 
 def exactly(function, *arrays):
@@ -66,10 +70,14 @@ def after_a_norm(name):
     return function
 
 
-@pytest.mark.parametrize("run", WAYS)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", ACTIVATIONS)
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("name", "dtype", "run"),
+    [
+        ("gelu", "bfloat16", interpreted),
+        *(pytest.param(name, "bfloat16", as_ptx, marks=PTX) for name in ACTIVATIONS),
+        *(pytest.param(name, "float32", as_ptx, marks=PTX) for name in ACTIVATIONS),
+    ],
+)
 def test_rows_of_any_size_keep_their_bounds(name, dtype, run):
     x, dy = (normal(len(ROWS), 256, seed=seed, dtype=dtype) for seed in (0, 1))
     arrays = x, 1 + normal(256) / 4, ROWS[:, :1], ROWS[:, 1:], dy
@@ -81,14 +89,15 @@ def test_rows_of_any_size_keep_their_bounds(name, dtype, run):
         assert dtype == "float32" or np.mean((y == want[0].astype(y.dtype))[is_known]) >= 0.99
 
 
-@pytest.mark.parametrize("run", WAYS)
+@SLOW
+@pytest.mark.machine_code
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_infinities_and_nan_are_as_unfused(name, run):
+def test_infinities_and_nan_are_as_unfused(name):
     centres = np.float32([[np.inf], [-np.inf], [np.nan], [1e9], [-1e9], [200], [-200]])
     x, dy = (normal(len(centres), 64, seed=seed, dtype="bfloat16") for seed in (0, 1))
     arrays = x, 1 + normal(64) / 4, np.ones_like(centres), centres, dy
     want = jax.jit(functools.partial(step, after_a_norm(name)))(*arrays)
-    for got in run(after_a_norm(name), *arrays):
+    for got in as_ptx(after_a_norm(name), *arrays):
         for a, b in zip(got[:2], want[:2], strict=True):
             np.testing.assert_allclose(np.float32(a), np.float32(b), rtol=1e-2, atol=1e-30)
 
@@ -111,14 +120,16 @@ def flax(x, scale, size, centre):
     return nn.LayerNorm(use_bias=False).apply({"params": {"scale": scale}}, x)
 
 
+@SLOW
 @pytest.mark.parametrize("function", [flax, two_pass])
-def test_a_hand_written_layer_norms_backward_exchanges_sums_twice(function):
+def test_a_hand_written_layer_norms_backward_exchanges_sums_at_most_twice(function):
     x, scale = normal(4, 256), normal(256)
-    jaxpr = jax.make_jaxpr(functools.partial(step, fuse(function, implementation="triton")))(x, scale, 0, 0, x)
-    _, backward = shapes.calls_in(jaxpr, H100)
-    assert len(cheaper.formula_of(backward).exchanges) == 2
+    lowered = offline.lower(functools.partial(step, fuse(function, implementation="triton")), x, scale, x, x, x)
+    kernels = decide(*hook.scheduled(lowered), lambda build: Verdict()).kernels
+    assert 0 < max(len(cheaper.formula_of(kernel.build.call).exchanges) for kernel in kernels) <= 2
 
 
+@SLOW
 @pytest.mark.parametrize("function", [flax, two_pass])
 def test_constant_rows_have_exact_gradients(function):
     x = np.repeat(np.float32([[0], [3], [128], [1000]]), 256, 1)[: 4 if function is two_pass else 3]

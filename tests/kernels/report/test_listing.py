@@ -1,4 +1,4 @@
-"""Every spelling of a norm is found, and what only looks like one is left alone."""
+"""`report` lists every spelling of a norm with its neighbours, and nothing that only looks like one."""
 
 import flax.linen as nn
 import jax
@@ -7,12 +7,18 @@ import pytest
 from jax import lax
 
 import fusednorm
-from fusednorm import fuse
-from tests.kernels.fusion.support import INTERPRETED, assert_close, check, normal, regions, rms
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
+from fusednorm.kernels.report.listing import names
+from fusednorm.kernels.report.listing.tagging import Tagging
+from tests.functions import normal, rms
 
 pytestmark = pytest.mark.versions  # They depend on the primitives that JAX's functions trace to.
 X, SCALE = normal(2, 3, 24) + 0.5, normal(24)
 KEEP = dict(axis=-1, keepdims=True)
+
+
+def listed(function, *arguments):
+    return Tagging(jax.make_jaxpr(function)(*arguments)).norms
 
 
 def flax(layer):
@@ -54,7 +60,7 @@ LAYER["under vmap"] = jax.vmap(jax.vmap(lambda x, s: (x - x.mean()) / x.std() * 
     [pytest.param(k, f, id=f"{k}: {n}") for k, fs in (("rms_norm", RMS), ("layer_norm", LAYER)) for n, f in fs.items()],
 )
 def test_spellings(kind, function):
-    check(function, X, SCALE, names=[kind], tolerance=1e-4)
+    assert [(norm.kind, norm.neighbours) for norm in listed(function, X, SCALE)] == [(kind, ())]
 
 
 NEAR_MISSES = {
@@ -70,39 +76,60 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("function", NEAR_MISSES.values(), ids=NEAR_MISSES)
-def test_a_near_miss_stays_as_it_was_and_warns(function):
-    with pytest.warns(UserWarning, match="found no norm"):
-        fused = jax.make_jaxpr(fuse(function, **INTERPRETED))(X)
-    assert str(fused) == str(jax.make_jaxpr(function)(X))
+def test_a_near_miss_is_not_listed(function):
+    assert listed(function, X) == []
 
 
-SQUARE = normal(5, 5)
-LEFT_ALONE = {
-    "scales the columns": (lambda x: x * lax.rsqrt((x * x).sum(-1)), SQUARE),
-    "axes apart": (lambda x: x * lax.rsqrt((x * x).sum((0, 2, 4), keepdims=True)), normal(2, 2, 2, 2, 2)),
-    "complex": (lambda x: x / jnp.sqrt((x * x).sum(**KEEP)), X + 1j),
-    "empty": (rms, X[:0]),
-    "width 1": (rms, X[..., :1]),
+NEIGHBOURS = {
+    "casts": [()],
+    "silu_after": [("silu",)],
+    "exact_gelu_after": [("gelu",)],
+    "gate_before": [("silu", "gate")],
+    "dropout_add": [("mask", "add")],
+    "two_norms": [("add",), ("add",)],
+    "rope_halves": [("rotate",)],
+    "fp8_result": [("fp8",)],
+    "group_silu": [("silu",)],
 }
 
 
-@pytest.mark.filterwarnings("ignore:fuse found no norm")
-@pytest.mark.parametrize(("function", "x"), LEFT_ALONE.values(), ids=LEFT_ALONE)
-def test_a_norm_with_no_kernel_stays_as_it_was(function, x):
-    assert str(jax.make_jaxpr(fuse(function, **INTERPRETED))(x)) == str(jax.make_jaxpr(function)(x))
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_neighbours(name):
+    place = NEIGHBOURHOODS[name]
+    found = listed(lambda arrays: place.function(**arrays), place.types_at(place.small_shape))
+    assert [norm.neighbours for norm in found] == NEIGHBOURS[name]
 
 
-@pytest.mark.parametrize("forced", ["xla", "pallas"])
-def test_a_norm_of_ours_that_forces_an_implementation_keeps_it(forced):
+def test_a_residual_stream_is_not_followed_past_another_norm():
+    def function(x, z):
+        h = jnp.tanh(x)
+        h = h + lax.optimization_barrier(rms(h))
+        return rms(h)
+
+    assert [norm.neighbours for norm in listed(function, X, X)] == [("tanh",), ("add",)]
+
+
+def test_our_own_norms_are_named_after_the_users_lines():
     def function(x):
-        return jax.nn.silu(fusednorm.rms_norm(x, implementation=forced, interpret=True))
+        y = fusednorm.layer_norm(x)
+        return fusednorm.layer_norm(lax.optimization_barrier(y))
 
-    (op,) = (e.params["op"] for e in jax.make_jaxpr(fuse(function, **INTERPRETED))(X).eqns if "op" in e.params)
-    assert op.region.plain and op.spec.implementation == forced
+    first, second = listed(function, X)
+    assert first.name.startswith("test_listing.py:") and first.name != second.name
 
 
-def test_our_own_norm_keeps_its_accurate_statistics_in_a_region():
-    fused = fuse(lambda x: jax.nn.relu(fusednorm.layer_norm(x)), **INTERPRETED)
-    x = 1e4 + normal(4, 768)
-    assert regions(fused, x) == ["layer_norm_relu"]
-    assert_close(fused(x), jax.nn.relu(jax.nn.standardize(x - 1e4, epsilon=1e-6)), 2e-3)
+def test_a_scope_with_a_transforms_name_is_only_a_name():
+    assert [norm.name for norm in listed(jax.named_scope("transpose(x)")(rms), X)] == ["transpose(x)"]
+
+
+def test_an_empty_batch_has_no_norm():
+    assert listed(rms, X[:0]) == []
+
+
+def test_names():
+    def named(*places):
+        return names.names([names.Place(path, tuple(lines.split())) for path, lines in places])
+
+    assert named(("a", "x y"), ("b", "x y"), ("", "x y")) == ["a", "b", "x"]
+    assert named(("", "norm one main"), ("", "norm two main"), ("", "norm two other")) == ["one", "two #1", "two #2"]
+    assert named(("shared", "x one"), ("shared", "x two")) == ["shared at one", "shared at two"]

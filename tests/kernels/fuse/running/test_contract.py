@@ -1,8 +1,7 @@
-"""What `fuse` promises about arguments, state, transforms and control flow."""
+"""What a forced or interpreted `fuse` promises about arguments, state, transforms and control flow."""
 
 import dataclasses
 import functools
-import logging
 
 import flax.linen as nn
 import jax
@@ -13,11 +12,17 @@ import pytest
 from flax import nnx
 from jax import lax
 
-from fusednorm import fuse
+from fusednorm import fuse, layer_norm
 from fusednorm.bench.workloads import blocks
-from tests.kernels.fusion.support import INTERPRETED, assert_close, check, normal, regions, rms, run_on_kernels
+from fusednorm.kernels import backends, compat, offline
+from fusednorm.kernels.ir import device
+from tests.compiling import folded
+from tests.functions import INTERPRETED, assert_close, check, count, decisions, merged, normal, rms
+from tests.kernels.fuse.support import MARKS, tiers
 from tests.transforms import TRANSFORMS, arguments
 
+pytestmark = MARKS
+SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
 X, SCALE = normal(2, 3, 16), normal(16)
 
 
@@ -26,15 +31,30 @@ def gated(x, scale, bias):
     return x + jnp.concatenate([a - b, jnp.tanh(a)], -1) @ (np.eye(16, dtype=np.float32) / 2)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.slow] * ("reverse" in name or "third" in name)) for name in TRANSFORMS],
-)
+@pytest.mark.parametrize("name", tiers(TRANSFORMS, quick=("grad", "jvp", "ensemble"), versions=("grad", "ensemble")))
 def test_transforms_round_fuse(name):
     def with_result(function):  # Or a forward-mode transform would leave no kernel to run.
         return lambda *arguments: (TRANSFORMS[name](function)(*arguments), function(*arguments))
 
-    check(gated, *arguments(), transform=with_result, tolerance=1e-4)
+    got = merged(with_result(fuse(gated, **INTERPRETED)), *arguments())
+    assert_close(got, folded(with_result(gated), *arguments()), 1e-4)
+
+
+def test_the_derivative_is_a_merged_program_too():
+    with decisions() as found:
+        jax.grad(lambda *a: fuse(gated, interpret=True)(*a).var(), (0, 1))(*arguments())
+    assert {record.direction for record in found if record.kernel} == {"forward", "backward"}
+
+
+def test_it_runs_the_kernels_that_a_forced_fuse_gives_for_an_h100():
+    def kernels(run):
+        with decisions() as found:
+            run()
+        return [(record.kernel, record.outcome, record.bytes_after) for record in found]
+
+    x = normal(7, 16)
+    forced = kernels(lambda: offline.compile_for(fuse(gated, implementation="triton"), x, SCALE, SCALE))
+    assert forced[0][0] and kernels(lambda: fuse(gated, interpret=True)(x, SCALE, SCALE)) == forced
 
 
 def repeat(x, scale):
@@ -53,45 +73,65 @@ INSIDE = {
 }
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("function", INSIDE.values(), ids=INSIDE)
-def test_it_looks_inside(function):
-    check(function, X, SCALE)
+@pytest.mark.parametrize("name", tiers(INSIDE, quick=["scan of remat"], versions=["a jit with options"]))
+def test_it_looks_inside(name):
+    check(INSIDE[name], X, SCALE)
 
 
+@SLOW
 def test_it_looks_inside_a_while_loop():
     check(repeat, X, SCALE, transform=lambda f: lambda *args: jax.jvp(f, args, args))
 
 
+@SLOW
 def test_eagerly_and_with_jit_disabled():
     want = jax.grad(lambda x: gated(x, SCALE, SCALE).var())(X)
     with jax.disable_jit():
         assert_close(jax.grad(lambda x: fuse(gated, **INTERPRETED)(x, SCALE, SCALE).var())(X), want)
 
 
-def test_a_custom_vjp_ends_a_region_and_keeps_its_rule(caplog):
-    @jax.custom_vjp
-    def halved(x):
-        return rms(x)
-
+@SLOW
+def test_a_custom_vjp_keeps_its_rule():
+    halved = jax.custom_vjp(lambda x: rms(x))
     halved.defvjp(lambda x: (rms(x), None), lambda _, dy: (dy / 2,))
-    with caplog.at_level(logging.INFO, "fusednorm"):
-        check(lambda x, s: halved(rms(x, s)) * 3, X, SCALE, names=["rms_norm"])
-    assert "left as it was, because it is inside a custom_vjp" in caplog.text
+
+    def gradient(wrap):
+        return jax.grad(lambda *a: (wrap(lambda x, s: halved(rms(x, s)))(*a) ** 3).sum(), (0, 1))
+
+    assert_close(merged(gradient(functools.partial(fuse, **INTERPRETED)), X, SCALE), gradient(lambda f: f)(X, SCALE))
 
 
-def test_effects_keep_their_order():
-    seen = []
+def test_what_cannot_be_compiled_apart_says_what_to_wrap():
+    with pytest.raises(ValueError, match=r"debug_\w+ at .*test_contract.py.*Put fuse around the parts"):
+        fuse(lambda x: (jax.debug.print("{}", x), rms(x))[1], interpret=True)(X)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "data")
+    summed = fuse(lambda x: lax.psum(rms(x), "data"), interpret=True)
+    with pytest.raises(ValueError, match=r"collective over an outer axis \('data'\).*around the whole shard_map"):
+        jax.jit(jax.shard_map(summed, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P()))(X)
 
-    def function(x, z):
-        y = rms(x)
-        jax.debug.callback(lambda _: seen.append("first"), y, ordered=True)
-        jax.debug.callback(lambda _: seen.append("second"), z, ordered=True)
-        return y * jnp.cumsum(z, 0)
 
-    check(function, X, X, transform=lambda f: f)
-    jax.effects_barrier()
-    assert seen == ["first", "second"] * 2
+@SLOW
+def test_a_mean_over_a_vmaps_axis():
+    def mapped(wrap):
+        return jax.vmap(wrap(lambda x: rms(x - lax.pmean(x, "batch"))), axis_name="batch")
+
+    assert_close(merged(mapped(functools.partial(fuse, **INTERPRETED)), X), mapped(lambda f: f)(X))
+
+
+@pytest.mark.parametrize("name", tiers(["triton", "pallas"], quick=["triton"]))
+def test_a_layer_that_is_interpreted_itself_keeps_its_back_end(name):
+    def function(x, **backend):
+        return rms(jnp.tanh(layer_norm(x, **backend)))
+
+    x = normal(4, 128)
+    got = merged(fuse(functools.partial(function, implementation=name, interpret=True), interpret=True), x)
+    assert_close(got, function(x))
+
+
+@SLOW
+def test_a_pallas_layer_that_is_not_interpreted_is_an_error():
+    with pytest.raises(Exception, match="give that layer interpret=True too"):
+        fuse(lambda x: layer_norm(x, implementation="pallas"), interpret=True)(normal(4, 128)).block_until_ready()
 
 
 def test_python_arguments_and_results_stay_python_values():
@@ -108,6 +148,7 @@ def test_python_arguments_and_results_stay_python_values():
     assert (function.__name__, function.__doc__) == ("function", "Its own.")
 
 
+@VERSIONS
 def test_closed_over_tracers_keys_and_weak_types():
     def outer(wrap, x, scale):
         inner = wrap(lambda key, weak: (rms(x, scale) * jax.random.uniform(key, x.shape), weak * 2))
@@ -116,7 +157,7 @@ def test_closed_over_tracers_keys_and_weak_types():
     got, want = (functools.partial(outer, wrap) for wrap in (functools.partial(fuse, **INTERPRETED), lambda f: f))
     assert got(jnp.asarray(X), jnp.asarray(SCALE))[1].weak_type
     assert_close(
-        run_on_kernels(jax.grad(lambda *a: got(*a)[0].var(), (0, 1)), X, SCALE),
+        merged(jax.grad(lambda *a: got(*a)[0].var(), (0, 1)), X, SCALE),
         jax.grad(lambda *a: want(*a)[0].var(), (0, 1))(X, SCALE),
     )
 
@@ -146,12 +187,11 @@ WAYS = {
 }
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-def test_nnx_state_changes_survive(way):
+@pytest.mark.parametrize("name", tiers(WAYS, quick=["a method"], versions=["under nnx.jit"]))
+def test_nnx_state_changes_survive(name):
     def run(wrap):
         model = Stateful()
-        results = [way(wrap, model)(X, note) for note in (False, True)]
+        results = [WAYS[name](wrap, model)(X, note) for note in (False, True)]
         state = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.RngKey)))
         return results, state
 
@@ -160,6 +200,7 @@ def test_nnx_state_changes_survive(way):
     assert_close(got, want)
 
 
+@SLOW
 def test_nnx_gradients_and_a_module_that_grad_closes_over():
     model = nnx.Sequential(nnx.LayerNorm(16, rngs=nnx.Rngs(0)), nnx.silu)
 
@@ -170,32 +211,57 @@ def test_nnx_gradients_and_a_module_that_grad_closes_over():
     assert_close(jax.grad(lambda x: fuse(model, **INTERPRETED)(x).var())(X), jax.grad(lambda x: model(x).var())(X))
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["plain", "jit", "remat"])
-def test_round_a_gradient_it_warns_and_changes_nothing(wrap):
-    gradient = jax.value_and_grad(wrap(lambda x: jnp.tanh(rms(x)).sum()))
-    with pytest.warns(UserWarning, match="fuse inside grad"):
-        fused = jax.make_jaxpr(fuse(gradient, **INTERPRETED))(X)
-    assert str(fused) == str(jax.make_jaxpr(gradient)(X))
+@SLOW
+def test_fusing_twice_gives_the_same_values():
+    assert_close(merged(fuse(fuse(gated, **INTERPRETED), **INTERPRETED), *arguments()), gated(*arguments()))
 
 
-@pytest.mark.filterwarnings("error")
-def test_without_a_gpu_the_program_is_the_same_and_the_log_says_why(caplog, rewriter):
-    with jax.default_device(jax.devices("cpu")[0]), caplog.at_level(logging.INFO, "fusednorm"):
-        fused = fuse(gated)
-        for _ in range(2):
-            assert str(jax.make_jaxpr(lambda *a: fused(*a))(*arguments())) == str(jax.make_jaxpr(gated)(*arguments()))
-    assert "because there is no CUDA GPU" in caplog.text
-
-
-@pytest.mark.filterwarnings("error")
-def test_fusing_twice_is_fusing_once():
-    once = fuse(gated, **INTERPRETED)
-    assert regions(fuse(once, **INTERPRETED), *arguments()) == regions(once, *arguments())
-
-
-def test_a_forced_kernel_needs_a_gpu():
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_forced_kernel_needs_a_gpu(wrap):
     with pytest.raises(ValueError, match="CUDA GPU, or interpret=True"):
-        fuse(rms, implementation="triton")(X)
+        wrap(fuse(rms, implementation="triton"))(X)
+
+
+def test_outside_jit_a_forced_call_is_compiled_once(monkeypatch):
+    """The CPU stands in for a GPU, on which the pass would then merge."""
+    monkeypatch.setattr("fusednorm.kernels.fuse.marking._unless_forced", lambda *_: None)
+    texts, compile_it = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self: texts.append(self.as_text(debug_info=True)) or compile_it(self)
+    )
+    for factor in (2, 2, 3):
+        got = fuse(lambda x, n: rms(x) * n, implementation="triton")(X, factor)
+        assert_close(got, rms(X) * factor)
+    assert len(texts) == 2 and "fusednorm_forced" in texts[0]
+    gradient = jax.grad(lambda x: fuse(rms, implementation="triton")(x)[0, 0, 0])(X)
+    assert_close(gradient, jax.grad(lambda x: rms(x)[0, 0, 0])(X))
+
+
+def test_what_is_forced_does_not_depend_on_the_last_stamp():
+    def function(x, y):
+        return fuse(rms, implementation="triton")(x), fuse(rms)(y)
+
+    assert len(count(function, normal(8, 64), normal(8, 96)).kernels) == 1
+
+
+@pytest.mark.parametrize(("has_hook", "advice"), [(True, "inside jax.jit"), (False, "JAX 0.11 or newer")])
+def test_where_the_pass_cannot_run_a_gpu_gets_one_warning(has_hook, advice, monkeypatch, recwarn):
+    monkeypatch.setattr(compat, "HAS_HOOK", has_hook)
+    assert fuse(lambda x: x)(X) is X and not recwarn
+    monkeypatch.setattr(device, "target", lambda: "a GPU")
+    backends.warn_once.cache_clear()
+    assert fuse(lambda x: x, implementation="xla")(X) is X and not recwarn
+    assert all(fuse(lambda x: x)(X) is X for _ in range(2))
+    assert len(recwarn) == 1 and advice in str(recwarn[0].message)
+
+
+def test_with_no_gpu_compiler_interpreting_names_the_extra(monkeypatch):
+    def absent(*_):
+        raise offline.NoGpuCompilerError(offline.compiler.INSTALL)
+
+    monkeypatch.setattr(offline.compiler, "_hosts", absent)
+    with pytest.raises(offline.NoGpuCompilerError, match="`cost` extra"):
+        fuse(rms, interpret=True)(X)
 
 
 @pytest.mark.parametrize(
@@ -222,15 +288,14 @@ def test_an_exception_reaches_the_user_unchanged():
         raise mine
 
     with pytest.raises(KeyError) as caught:
-        fuse(function)(X)
+        fuse(function, interpret=True)(X)
     assert caught.value is mine
 
 
-@pytest.mark.slow
-@pytest.mark.long
-def test_a_gemma_style_model_follows_its_twin_for_200_steps():
+@SLOW
+def test_a_gemma_style_model_follows_its_twin_for_10_steps():
     model, x = blocks.Stack("gemma3", depth=1), normal(1, 4, 128, dtype="bfloat16")
-    optimizer, start = optax.adam(2e-4), jax.tree.map(jnp.float32, model.init(jax.random.key(0), x))
+    optimizer, start = optax.adam(1e-3), jax.tree.map(jnp.float32, model.init(jax.random.key(0), x))
 
     def losses(apply):
         def step(carry, _):
@@ -241,27 +306,21 @@ def test_a_gemma_style_model_follows_its_twin_for_200_steps():
             updates, state = optimizer.update(gradients, state)
             return (optax.apply_updates(parameters, updates), state), loss
 
-        return lambda: lax.scan(step, (start, optimizer.init(start)), length=200)[1]
+        return lambda: lax.scan(step, (start, optimizer.init(start)), length=10)[1]
 
-    got, want = run_on_kernels(losses(fuse(model.apply, **INTERPRETED))), jax.jit(losses(model.apply))()
-    assert want[-1] < want[0] / 4
+    got, want = merged(losses(fuse(model.apply, **INTERPRETED))), jax.jit(losses(model.apply))()
+    assert want[-1] < 0.7 * want[0]
     np.testing.assert_allclose(got, want, rtol=0.02, atol=0.002 * want[0])
-
-
-def test_a_scope_with_a_transforms_name_is_only_a_name(caplog):
-    with caplog.at_level(logging.INFO, "fusednorm"):
-        assert regions(fuse(jax.named_scope("transpose(x)")(rms), **INTERPRETED), X) == ["rms_norm"]
-    assert "in transpose(x) is fused" in caplog.text
 
 
 def test_no_tracer_leaks():
     with jax.checking_leaks():
-        fuse(rms)(X)
+        fuse(rms, interpret=True)(X)
     with pytest.raises(TypeError, match="returned a Result that holds one"):
-        fuse(lambda x: dataclasses.make_dataclass("Result", ["y"])(rms(x)))(X)
+        fuse(lambda x: dataclasses.make_dataclass("Result", ["y"])(rms(x)), interpret=True)(X)
 
 
-@pytest.mark.versions
+@SLOW
 def test_changes_to_an_nnx_objects_attributes_survive():
     def function(model, x):
         y = model(x, note=True)

@@ -1,5 +1,8 @@
 """Compares a fused function with the function itself, and makes sure that kernels ran."""
 
+import contextlib
+import logging
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +13,6 @@ from fusednorm.bench.accuracy import paths
 from fusednorm.kernels import offline
 from fusednorm.kernels.hlo import traffic
 from tests.compiling import folded
-from tests.flax_layers.support import equations
 
 INTERPRETED = {"implementation": "triton", "interpret": True}
 
@@ -50,24 +52,42 @@ def assert_close(got, want, tolerance=3e-5, floor=0.0):
         assert np.linalg.norm(a - b) <= tolerance * (np.linalg.norm(b) + floor), path
 
 
-def regions(function, *arguments):
-    """The name of each region that `function` binds."""
-    found = (e.params["op"] for e in equations(function, *arguments) if e.primitive.name == "fusednorm_forward")
-    return [op.region.name for op in found if not op.region.plain]
+@contextlib.contextmanager
+def decisions():
+    """Gains the record of each reduction that the pass decides on meanwhile."""
+    found, handler, logger = [], logging.Handler(), logging.getLogger("fusednorm")
+    handler.emit = lambda entry: found.extend(filter(None, [getattr(entry, "decision", None)]))
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(min(logging.INFO, logger.getEffectiveLevel()))
+    try:
+        yield found
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def merged(function, *arguments, whole=False):
+    """The results of a function with a forced `fuse` in it. Some reduction must merge, and with `whole` each."""
+    with decisions() as found:
+        results = jax.jit(lambda *arguments: function(*arguments))(*arguments)
+    assert any(record.kernel for record in found), list(map(str, found))
+    assert not whole or {record.outcome for record in found} == {"merged"}, list(map(str, found))
+    return results
 
 
 def run_on_kernels(function, *arguments):
-    """Fails if any forward or backward took the reference."""
+    """The function's results. Fails if any forward or backward of a layer took the reference."""
     with paths.recorded(kinds=("forward", "backward")) as taken:
         results = jax.jit(lambda *arguments: function(*arguments))(*arguments)
     assert taken and all(path.startswith("triton") for path in taken), taken
     return results
 
 
-def check(function, *arguments, names=None, tolerance=3e-5, transform=with_gradients, backend=INTERPRETED):
-    fused = fuse(function, **backend)
-    assert names is None or regions(fused, *arguments) == names
-    assert_close(run_on_kernels(transform(fused), *arguments), folded(transform(function), *arguments), tolerance)
+def check(function, *arguments, whole=False, tolerance=3e-5, transform=with_gradients, backend=INTERPRETED):
+    """Holds the transformed function, as one program under `fuse`, to its unfused values."""
+    got = merged(fuse(transform(function), **backend), *arguments, whole=whole)
+    assert_close(got, folded(transform(function), *arguments), tolerance)
 
 
 def count(function, *arguments):
@@ -75,7 +95,7 @@ def count(function, *arguments):
 
 
 def training(function):
-    """From the arguments and the cotangents."""
+    """A function from the arguments and the cotangents, to the results and the gradients."""
 
     def step(arguments, cotangents):
         results, pull = jax.vjp(function, *arguments)
@@ -83,10 +103,3 @@ def training(function):
         return results, [g for g in jax.tree.leaves(pull(cotangents)) if g.dtype != jax.dtypes.float0]
 
     return step
-
-
-def before_and_after(function, *arguments):
-    """Counted for an H100, in inference and in training."""
-    both = (function, fuse(function))
-    cotangents = jax.eval_shape(function, *arguments)
-    return [count(f, *arguments) for f in both], [count(training(f), arguments, cotangents) for f in both]

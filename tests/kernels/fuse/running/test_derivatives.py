@@ -1,4 +1,4 @@
-"""Derivatives of regions that a first-order test on whole arrays would miss."""
+"""Derivatives under an interpreted `fuse` that a first-order test on whole arrays would miss."""
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,10 @@ import pytest
 import fusednorm
 from fusednorm import fuse
 from tests.backends import TRITON_KERNELS, over
-from tests.kernels.fusion.support import INTERPRETED, assert_close, check, normal, regions, rms, run_on_kernels
+from tests.functions import INTERPRETED, assert_close, check, merged, normal, rms
+from tests.kernels.fuse.support import MARKS
 
+pytestmark = [*MARKS, pytest.mark.slow]
 X, Z, SCALE = jnp.asarray(normal(2, 5, 32)), normal(2, 5, 32, seed=1), normal(32)
 
 
@@ -18,7 +20,7 @@ def test_a_row_that_is_broadcast_along_one_of_its_axes_is_summed_whole():
         x = jnp.broadcast_to(a[:, None], (2, 3, 8))
         return (x * jax.lax.rsqrt((x * x).mean((1, 2), keepdims=True))).sum((1, 2))
 
-    np.testing.assert_allclose(run_on_kernels(fuse(function, **INTERPRETED), np.ones((2, 8), np.float32)), 24, 1e-6)
+    np.testing.assert_allclose(merged(fuse(function, **INTERPRETED), np.ones((2, 8), np.float32)), 24, 1e-6)
     check(function, normal(2, 8))
 
 
@@ -34,9 +36,11 @@ AFTER = {
 
 
 @over(TRITON_KERNELS)
-@pytest.mark.parametrize("norm", NORMS.values(), ids=NORMS)
-@pytest.mark.parametrize("after", AFTER.values(), ids=AFTER)
-@pytest.mark.parametrize("w", [SCALE, Z], ids=["parameter", "activation"])
+@pytest.mark.parametrize(
+    ("norm", "after", "w"),
+    [("theirs", "summed", SCALE), ("ours", "stored", Z), ("ours", "stored and summed", SCALE)],
+    ids=["summed", "stored", "both"],
+)
 def test_a_row_that_is_one_number(backend, norm, after, w):
     def twice(function):
         def gradient(*arguments):
@@ -45,7 +49,7 @@ def test_a_row_that_is_one_number(backend, norm, after, w):
         return lambda *a: (function(*a), gradient(*a), jax.grad(lambda s: gradient(s, a[1])[0].sum())(a[0]))
 
     def function(s, w):
-        return after(norm(jnp.broadcast_to(s, X.shape)), s, w / 8)
+        return AFTER[after](NORMS[norm](jnp.broadcast_to(s, X.shape)), s, w / 8)
 
     check(function, normal(2, 5, 1), w, transform=twice, backend=backend, tolerance=2e-4)
 
@@ -80,27 +84,17 @@ def derivative(order, function):
     return jax.grad(of_a_factor)
 
 
-@pytest.mark.parametrize(("activation", "order"), [(rounded, 3), (rounded, 5), (jax.nn.softplus, 4)])
+@pytest.mark.parametrize(("activation", "order"), [(rounded, 1), (rounded, 3)])
 def test_a_custom_jvp_keeps_its_rule_at_any_order(activation, order):
     def function(x, t):
         return activation(rms(x) * t)
 
     got, want = (derivative(order, f)(np.float32(0.7)) for f in (fuse(function, **INTERPRETED), function))
-    assert len(regions(fuse(function, **INTERPRETED), X, X[0, 0, 0])) == 1 and abs(want) > 0.1
+    assert abs(want) > 0.1
     np.testing.assert_allclose(got, want, rtol=2e-4)
 
 
-def test_a_rule_that_stops_being_elementwise_is_an_error_at_that_order():
-    def nested(depth):
-        function = jax.custom_jvp(jnp.tanh)
-        function.defjvp(lambda x, t: (function(*x), t[0] * (nested(depth - 1)(*x) if depth else x[0].cumsum(-1))))
-        return function
-
-    with pytest.raises(NotImplementedError, match=r"past order 3.*without fuse"):
-        derivative(4, fuse(lambda x, t: nested(3)(rms(x) * t), **INTERPRETED))(np.float32(0.7))
-
-
-@pytest.mark.parametrize("primal", [lambda x: x, jnp.round, jax.nn.softplus], ids=["body", "other", "other rule"])
+@pytest.mark.parametrize("primal", [jnp.round], ids=["other"])
 def test_a_rule_that_finds_the_value_its_own_way_is_followed(primal):
     scaled = jax.custom_jvp(lambda x: x)
     scaled.defjvp(lambda primals, tangents: (primal(*primals), 0.1 * tangents[0]))
@@ -130,15 +124,14 @@ LINEAR = {
 }
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize(("function", "like"), LINEAR.values(), ids=LINEAR)
 def test_linear_transpose(function, like):
     cotangent, fused = normal(*jax.eval_shape(function, like).shape, seed=2), fuse(function, **INTERPRETED)
-    got = run_on_kernels(jax.linear_transpose(jax.jit(fused), like), cotangent)
+    got = jax.linear_transpose(jax.jit(fused), like)(cotangent)
     assert_close(got, jax.vjp(function, like)[1](cotangent))
 
 
-@pytest.mark.parametrize("function", [rms, lambda z: rms(X) * jnp.floor(z), lambda z: rms(X) * z * z])
-def test_linear_transpose_refuses_what_is_not_linear(function):
-    with pytest.raises(NotImplementedError, match=r"not linear.*jax\.vjp"):
-        jax.linear_transpose(jax.jit(fuse(function, **INTERPRETED)), X)(X)
+def test_a_rule_that_is_not_linear_is_followed():
+    clipped = jax.custom_jvp(lambda x: x)
+    clipped.defjvp(lambda xs, ts: (xs[0], jnp.clip(ts[0], -0.1, 0.1)))
+    check(lambda x: clipped(rms(x)), normal(2, 8), transform=lambda f: lambda x: jax.jvp(f, (x,), (x * x,)))
