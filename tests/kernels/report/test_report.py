@@ -1,6 +1,7 @@
 """`report` on small programs. T is one tensor, and parameters and indices are within the tolerance."""
 
 import contextlib
+import dataclasses
 import functools
 import re
 import sys
@@ -19,7 +20,10 @@ from fusednorm.kernels.backends.triton import support
 from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.offline import attention, compiler
+from fusednorm.kernels.report import listing
+from fusednorm.kernels.report.listing.tagging import Tagging
 from tests.functions import rms
+from tests.kernels.fuse import saved
 from tests.kernels.fuse.support import NEEDS_THE_PASS
 
 pytestmark = pytest.mark.gpu_compiler
@@ -143,14 +147,13 @@ def test_each_direction_has_its_own_fate_and_true_reason():
     )
 
 
-@SLOW
-def test_a_norm_whose_statistics_alone_are_merged_is_partly_merged():
-    def function(x):
-        centered = x - x.mean(0)
-        return jnp.sin(centered * lax.rsqrt((centered * centered).mean(0)))
-
-    (only,) = report(function, X.update(shape=(128, 2**17))).norms
-    assert only.inference.outcome == "partly merged" and "sine" in only.inference.reason and only.fused_in_inference
+@NEEDS_THE_PASS
+@pytest.mark.parametrize(("is_forced", "outcome"), [(False, "left"), (True, "partly merged")])
+def test_a_norm_whose_statistics_alone_are_merged_is_partly_merged(is_forced, outcome):
+    (tagged,) = Tagging(jax.make_jaxpr(jax.nn.standardize)(X)).norms
+    records = [dataclasses.replace(r, tags=tagged.tags) for r in saved.decided(saved.load("sine", is_forced)).records]
+    found = listing.found_norm(tagged, None, listing.Fates(records, ()))
+    assert (found.forward.outcome, found.backward, found.fused) == (outcome, None, is_forced) and "sine" in found.reason
 
 
 @SLOW
