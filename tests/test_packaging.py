@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from tests.documents import examples
 from tests.processes import ROOT
 
 FOLDERS = ("kernels", "flax_layers", "bench")
@@ -38,28 +37,20 @@ def test_no_folder_has_more_than_14_files():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.long
-def test_an_installed_copy_runs_the_example_and_the_benchmark(source, tmp_path):
+def test_a_copy_installed_from_git_is_whole_and_has_the_command(tmp_path):
+    """`.ci/fresh-install` runs the README from a wheel."""
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     shutil.copytree(ROOT, checkout, symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     pip = (sys.executable, "-m", "pip", "--quiet")
-    if source == "wheel":
-        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, checkout)
-        (package,) = tmp_path.glob("*.whl")
-    else:
-        git = ("git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com")
-        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Everything"]):
-            run(*git, *command)
-        package = f"git+{checkout.as_uri()}"
-    run(*pip, "install", "--no-deps", "--target", site, package)
+    git = ("git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com")
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Everything"]):
+        run(*git, *command)
+    run(*pip, "install", "--no-deps", "--no-compile", "--target", site, f"git+{checkout.as_uri()}")
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"fusednorm", "bin"}
     assert shipped(site / "fusednorm") == shipped(ROOT)
     assert (site / "fusednorm/py.typed").exists()
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    program = examples(ROOT / "README.md") + "\nimport fusednorm.kernels; print(fusednorm.kernels.__file__)"
-    assert str(site) in run(sys.executable, "-c", program, **outside)
-    command = [site / "bin/fusednorm-bench"] if source == "wheel" else [sys.executable, "-m", "fusednorm.bench"]
-    for step in ("check", "time"):
-        assert "8x128" in run(*command, step, "--shape", "8x128", "--operation", "layer_norm", **outside)
+    assert str(site) in run(sys.executable, "-c", "import fusednorm.kernels as k; print(k.__file__)", **outside)
+    command = (site / "bin/fusednorm-bench", "time", "--shape", "8x128", "--operation", "layer_norm")
+    assert "8x128" in run(*command, **outside)

@@ -1,32 +1,30 @@
 """Writes what a release's users may have stored, and the interface that they wrote against.
 
-At that release, run `python -c 'from tests.releases import record; record.main(FOLDER)'`.
+At that release, run `python -m tests.releases.record FOLDER`.
 """
 
 import dataclasses
-import functools
 import inspect
 import json
 import os
 import pathlib
-import pickle
+import sys
 
 import flax.linen as nn
 import jax
-import numpy as np
-from flax import nnx, serialization
+from flax import serialization
 
 import fusednorm
 from fusednorm.bench import cli
-from fusednorm.bench.workloads import selection, shapes
+from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.flax_layers import nnx as fused_nnx
 from fusednorm.kernels import backends
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.ir import device
-
-X = np.random.default_rng(0).standard_normal((3, 8), np.float32)
+from tests.releases import models
+from tests.releases.models import X
 
 
 def signatures():
@@ -46,50 +44,6 @@ def linen_model():
     return nn.Sequential([nn.Dense(8), fusednorm.FusedLayerNorm(scale_init=nn.initializers.normal(1.0))])
 
 
-class UsersNorm(nnx.LayerNorm):
-    pass
-
-
-def _pickles():
-    functions = [getattr(fusednorm, name) for name in fusednorm.__all__ if name.islower()]
-    callables = {
-        "function": functools.partial(fusednorm.layer_norm, epsilon=0.5),
-        "nnx layer": fused_nnx.FusedRMSNorm(8, scale_offset=1.0, epsilon=0.5, rngs=nnx.Rngs(0)),
-        "nnx model": fusednorm.fuse_norms(nnx.Sequential(UsersNorm(8, epsilon=0.5, rngs=nnx.Rngs(0)))),
-    }
-    modules = {
-        "linen layer": fusednorm.FusedRMSNorm(0.5, round_before_scale=True),
-        "linen model": fusednorm.fuse_norms(nn.Sequential([nn.LayerNorm(0.5)]), promote_stats=False),
-    }
-    callables["nnx groups"] = fused_nnx.FusedGroupNorm(8, 2, epsilon=0.5, rngs=nnx.Rngs(0))
-    modules["linen groups"] = fusednorm.FusedGroupNorm(2, epsilon=0.5)
-    results = {name: function(X) for name, function in callables.items()}
-    results |= {name: module.init_with_output(jax.random.key(0), X)[0] for name, module in modules.items()}
-    try:
-        fusednorm.rms_norm(X, implementation="triton")
-    except ValueError as error:
-        refusal = error
-    return {
-        "refusal": refusal,
-        "report": fusednorm.report(jax.nn.standardize, jax.ShapeDtypeStruct((4096, 256), "float32")),
-        "functions": functions,
-        "objects": callables | modules,
-        "results": jax.device_get(results),
-    }
-
-
-def region_calls():
-    """Those of each neighbourhood, whose tuning keys hold a digest of their formulas."""
-    sites = [Site(name, place.shapes[0]) for name, place in NEIGHBOURHOODS.items()]
-    found = [call for site in sites for _, call in site.calls(device.H100)]
-    x = jax.ShapeDtypeStruct((4096, 256), "float32")
-    for activation in (jax.nn.mish, jax.nn.relu):  # These have rules of their own.
-        fused = fusednorm.fuse(lambda x, f=activation: f(jax.nn.standardize(x)), implementation="triton")
-        step = jax.make_jaxpr(lambda x, f=fused: jax.vjp(f, x)[1](x))(x)
-        found += map(backends.at_full_width, shapes.calls_in(step, device.H100))
-    return found
-
-
 def _tune():
     """Each back end's last candidate, which stands for a measured winner, and one plan that no release has had."""
     choices = {}
@@ -98,7 +52,8 @@ def _tune():
             able = [name for name in backends.BACKENDS if not backends.load(name).refusal(call)]
             plans = {name: backends.candidate_plans(name, call)[-1] for name in able}
             choices[tuning.key(call)] = tuning.Choice("pallas" if width == 768 else None, plans)
-    for call in region_calls():
+    sites = [Site(name, place.shapes[0]) for name, place in NEIGHBOURHOODS.items()]
+    for _, call in (found for site in sites for found in site.calls(device.H100)):
         choices[tuning.key(call)] = tuning.Choice(None, {"triton": backends.candidate_plans("triton", call)[-1]})
     call = selection.backend_calls(selection.case_of("layer_norm", 16384, 512), device.H100)["forward"]
     invalid = dataclasses.asdict(backends.load("triton").plans.Plan(3, 5, 7, 4))
@@ -110,8 +65,12 @@ def main(folder):
     os.environ["FUSEDNORM_TUNING_DIR"] = str(folder)
     lines = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in signatures().items())
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    (folder / "objects.pickle").write_bytes(pickle.dumps(_pickles()))
+    models.write(folder)
     y, variables = linen_model().init_with_output(jax.random.key(0), X)
     (folder / "checkpoint.msgpack").write_bytes(serialization.to_bytes({"variables": variables, "y": y}))
     cli.main(f"time --shape 8x128 8x256 --operation rms_norm silu_after ln_mlp --json {folder}/results.json".split())
     _tune()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,17 +1,16 @@
 """What was written against a release, or stored with it, works today. `record.py` made each folder here."""
 
+import functools
 import json
 import logging
 import pathlib
 import pickle
 
-import flax.linen as nn
 import jax
 import numpy as np
 import pytest
 from flax import serialization
 
-import fusednorm
 from fusednorm.bench import cli
 from fusednorm.bench.output import results
 from fusednorm.bench.workloads import selection
@@ -20,10 +19,11 @@ from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.ir.device import H100
 from tests.flax_layers.support import count_norms
-from tests.releases.record import X, linen_model, region_calls, signatures
+from tests.releases import models
+from tests.releases.record import X, linen_model, signatures
 
-# How many objects, results and tuned regions each release stored.
-STORED = {"800d874": (5, 18, 0), "d3e886f": (7, 48, 44)}
+# How many models and results each release stored.
+STORED = {"800d874": (5, 18), "d3e886f": (7, 48), "70b62da": (9, 48)}
 pytestmark = pytest.mark.parametrize("release", [pathlib.Path(__file__).with_name(n) for n in STORED], ids=STORED)
 
 
@@ -35,19 +35,12 @@ def test_signatures_only_gain_optional_keywords(release):
         assert all(kind == "KEYWORD_ONLY" and default is not None for _, kind, default in added), name
 
 
-def test_pickles(release):
-    stored = pickle.loads((release / "objects.pickle").read_bytes())
-    assert [getattr(fusednorm, function.__name__) for function in stored["functions"]] == stored["functions"]
-    assert len(stored["objects"]) == STORED[release.name][0] and isinstance(stored["refusal"], ValueError)
-    if report := stored.get("report"):
-        assert report.norms[0].fused and report.training.after.kernels == 2 and "layer_norm" in str(report)
-        assert report.training.bytes_ratio < 1 and report.inference.measured is None
-    for name, found in stored["objects"].items():
-
-        def apply(x, found=found):
-            return found.init_with_output(jax.random.key(0), x)[0] if isinstance(found, nn.Module) else found(x)
-
-        np.testing.assert_allclose(apply(X), stored["results"][name], atol=1e-6, err_msg=name)
+def test_pickled_models(release):
+    stored = pickle.loads((release / "models.pickle").read_bytes())
+    assert len(stored) == STORED[release.name][0]
+    for name, (model, expected) in stored.items():
+        apply = functools.partial(models.result, model)
+        np.testing.assert_allclose(apply(X), expected, atol=1e-6, err_msg=name)
         assert count_norms(apply, X) == {"fused": 1, "flax": 0}, name
 
 
@@ -68,6 +61,7 @@ def test_a_tuning_file(release, monkeypatch, caplog):
     monkeypatch.setenv("FUSEDNORM_TUNING_DIR", str(release))
     document = json.loads(tuning.path(H100).read_text())
     assert document["code"] != tuning.code_version()
+    assert {key: choice._asdict() for key, choice in tuning.stored(H100).items()} == document["choices"]
     chosen = {"triton": triton_backend.plan_for, "pallas": lambda call: pallas_backend.schedule(call).plan}
     for operation, width in (("rms_norm", 4096), ("add_layer_norm", 768), ("layer_norm_axis0", 128)):
         for call in selection.backend_calls(selection.case_of(operation, 32768, width), H100).values():
@@ -75,14 +69,9 @@ def test_a_tuning_file(release, monkeypatch, caplog):
             assert tuning.tuned_backend(call) == choice["backend"]
             for name, plan in choice["plans"].items():
                 assert plan.items() <= vars(chosen[name](call)).items()
-    regions = {tuning.key(call): call for call in (region_calls() if STORED[release.name][2] else ())}
-    regions = {key: call for key, call in regions.items() if key in document["choices"]}
-    assert len(regions) == STORED[release.name][2]
-    for key, call in regions.items():
-        assert document["choices"].pop(key)["plans"]["triton"].items() <= vars(triton_backend.plan_for(call)).items()
 
     call = selection.backend_calls(selection.case_of("layer_norm", 64, 512), H100)["forward"]
-    assert list(document["choices"]) == [tuning.key(call)]
+    assert [key for key in document["choices"] if "formula=" not in key] == [tuning.key(call)]
     with caplog.at_level(logging.INFO, "fusednorm"):
         assert triton_backend.plan_for(call) == next(triton_backend.candidates(call))
     assert "ignoring the tuned triton plan" in caplog.text

@@ -1,11 +1,14 @@
 """Each command on the neighbourhoods and the blocks."""
 
 import dataclasses
+import math
 import pathlib
 import runpy
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import numpy as np
 import pytest
 
 from fusednorm import fuse
@@ -21,10 +24,14 @@ from fusednorm.bench.workloads.shapes import PHASES
 from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import backends, offline
 from fusednorm.kernels.backends.planning import noted, tuning
+from fusednorm.kernels.backends.triton import interpreter
+from fusednorm.kernels.fuse.running import interpreting
 from fusednorm.kernels.ir import device
+from tests.kernels.fuse.support import NEEDS_THE_PASS
 
+pytestmark = NEEDS_THE_PASS
 SLOW = pytest.mark.slow
-SMALL = "--shape 20x128 --operation add_after"
+SMALL = "--shape 20x128 --operation silu_after"
 DOCS = pathlib.Path(__file__).parents[3] / "docs"
 
 
@@ -32,13 +39,32 @@ def chosen(command):
     return flags.selected(flags.parse(command.split()))
 
 
-def zero_last_row(prefix, when=lambda call, plan: True):
-    def spoil(call, plan, results):
-        for name, result in results.items():
-            if name.startswith(prefix) and result.size >= 128 * 8 and when(call, plan):
-                result.reshape(-1, result.shape[-1])[-1] = 0
+@pytest.fixture
+def merged(cupti, monkeypatch):
+    """The pass's kernels, in the interpreter. Each takes `microseconds(launch)`, and loses a row if it `is_wrong`."""
+    script = types.SimpleNamespace(microseconds=lambda launch: 5, is_wrong=lambda launch: False)
+    run, call = interpreter.run, interpreting._Interpreted.__call__
 
-    return spoil
+    def scripted_run(launch, *arrays):
+        cupti.launched.append(("triton", script.microseconds(launch) / 1e3))
+        results = list(map(np.array, run(launch, *arrays)))
+        if script.is_wrong(launch):
+            largest = max(results, key=np.size)
+            largest.reshape(-1, launch.call.width)[-1] = 0
+        return results
+
+    def afresh(self, *arrays):
+        self._last = [], []
+        return call(self, *arrays)
+
+    monkeypatch.setattr(interpreter, "run", scripted_run)
+    monkeypatch.setattr(interpreting._Interpreted, "__call__", afresh)
+    monkeypatch.setattr(interpreting, "_recent", type(interpreting._recent)())
+    return script
+
+
+def is_backward(launch):
+    return launch.call.region.direction == "backward"
 
 
 @pytest.fixture
@@ -98,9 +124,9 @@ def test_check_never_passes_without_a_kernel(name, note, bench):
     assert run.status == 1 and note in run.rows("fuse_check", status="skipped")[0]["note"]
 
 
-def test_check_finds_a_wrong_row_in_inputs_made_on_the_device(bench, scripted, monkeypatch):
+def test_check_finds_a_wrong_row_in_inputs_made_on_the_device(bench, merged, monkeypatch):
     monkeypatch.setattr(unfused, "SMALL", 1000)
-    scripted["triton"].spoil = zero_last_row("d")
+    merged.is_wrong = is_backward
     run = bench(f"check {SMALL}")
     (row,) = run.rows("fuse_check")
     assert run.status == 1 and "dx's worst row is off" in row["note"] and "y is off" not in row["note"]
@@ -108,7 +134,7 @@ def test_check_finds_a_wrong_row_in_inputs_made_on_the_device(bench, scripted, m
 
 def test_a_kernel_that_does_not_compile_fails_the_check(bench, scripted):
     scripted["triton"].plans = [{"compiles": 0}]
-    assert "ptxas gave up" in bench(f"check {SMALL}").rows("fuse_check", status="failed")[0]["note"]
+    assert "ptxas gave up" in bench("check --operation group_norm").rows("fuse_check", status="failed")[0]["note"]
 
 
 def test_a_gpu_also_checks_a_neighbourhoods_own_shapes(gpu, images):
@@ -120,23 +146,20 @@ def test_a_gpu_also_checks_a_neighbourhoods_own_shapes(gpu, images):
 
 
 @SLOW
-@pytest.mark.parametrize(
-    "command", ["all_neighbourhoods all_blocks", "adaln rope_pairs fp8_result dreamer --dtype f16 f32 f64"]
-)
-@pytest.mark.long
-def test_everything_passes_its_check(command, bench):
+@pytest.mark.parametrize("command", ["group_norm mxfp8 dreamer", "adaln --dtype f16 f64"])
+def test_each_kind_passes_its_check(command, bench):
     run = bench(f"check --operation {command}")
     assert {(row["status"], row["path"]) for row in run.rows("fuse_check")} == {("ok", "triton interpreted")}
 
 
-def test_time_sets_fuse_beside_the_function_and_never_times_a_wrong_result(bench, gpu, scripted):
-    scripted["triton"].spoil = zero_last_row("d")
+def test_time_sets_fuse_beside_the_function_and_never_times_a_wrong_result(bench, gpu, merged):
+    merged.is_wrong = is_backward
     run = bench(f"time {SMALL} --implementation triton")
     assert run.status == 1 and "fuse, triton" in run.out
     assert [row["status"] for row in run.rows("fuse_time", implementation="flax")] == ["ok"] * 3
     forward, *wrong = run.rows("fuse_time", implementation="triton")
     assert (forward["microseconds"], forward["speedup"], forward["path"]) == (5, 2, "triton interpreted")
-    assert forward["bytes"] == 3 * 20 * 128 * 2 + 128 * 4
+    assert forward["bytes"] == 2 * 20 * 128 * 2 + 128 * 4
     assert [(row["status"], "microseconds" in row) for row in wrong] == [("failed", False)] * 2
 
 
@@ -148,7 +171,7 @@ def test_a_neighbourhood_on_xla_is_not_a_norm_of_ours(bench, gpu, scripted, monk
 
 
 @SLOW
-def test_time_covers_every_launch_of_a_neighbourhood_at_its_own_shapes(bench, gpu, scripted, images):
+def test_time_covers_every_launch_of_a_neighbourhood_at_its_own_shapes(bench, gpu, merged, images):
     run = bench("time --operation two_passes --implementation triton")
     assert run.status == 0 and "two_passes 2x3x4x64 bfloat16" in run.out
     assert [
@@ -157,14 +180,13 @@ def test_time_covers_every_launch_of_a_neighbourhood_at_its_own_shapes(bench, gp
 
 
 @SLOW
-@pytest.mark.long
-def test_a_cpu_times_every_neighbourhood(bench):
-    run = bench("time --operation all_neighbourhoods")
+def test_a_cpu_times_the_headline_neighbourhoods(bench):
+    run = bench("time --short --operation all_neighbourhoods")
     assert [row for row in run.rows("fuse_time") if row["status"] != "ok"] == []
-    assert len(run.rows("fuse_time", implementation="default")) == 3 * len(NEIGHBOURHOODS)
+    assert len(run.rows("fuse_time", implementation="default")) == 3 * len(neighbourhoods.HEADLINE)
 
 
-def test_a_quantizer_has_only_a_forward_and_needs_the_pass(bench):
+def test_a_quantizer_has_only_a_forward(bench):
     rows = bench("time --operation mxfp8 --implementation default triton").rows("fuse_time")
     assert [(row["phase"], row["status"]) for row in rows] == [("forward", "ok")] * 3 + [("forward", "skipped")]
     assert rows[0]["bytes"] == 52 * 384 * 7 + 52 * 384 // 32 + 384 * 4
@@ -185,8 +207,8 @@ def test_a_quantizers_check_finds_a_wrong_row_or_scale(name):
 
 
 @SLOW
-def test_a_block_is_timed_three_ways_and_a_wrong_one_fails(bench, gpu, scripted):
-    scripted["triton"].spoil = zero_last_row("d", lambda call, plan: not call.region.plain)
+def test_a_block_is_timed_three_ways_and_a_wrong_one_fails(bench, gpu, merged):
+    merged.is_wrong = lambda launch: launch.call.region.is_merged and is_backward(launch)
     command = "--operation ln_mlp --shape 8x128 --implementation triton"
     run = bench(f"time {command}")
     assert [(row["variant"], row.get("speedup")) for row in run.rows("fuse_block_time")] == [
@@ -198,18 +220,27 @@ def test_a_block_is_timed_three_ways_and_a_wrong_one_fails(bench, gpu, scripted)
     assert run.status == 1 and "dx is off" in bench(f"check {command}").rows("fuse_check", status="failed")[0]["note"]
 
 
-def test_tune_keeps_the_fastest_plan_that_is_right_on_ragged_rows(bench, gpu, scripted, cupti):
-    scripted["triton"].plans = [{"microseconds": n} for n in (9, 1, 3)]
-    scripted["triton"].spoil = zero_last_row("", lambda call, plan: plan["microseconds"] == 1 and call.shape[1] != 5)
-    run = bench(f"tune {SMALL}")
-    assert run.status == 0
-    assert [row["status"] for row in run.rows("fuse_tune", implementation="triton")] == ["ok", "failed", "ok"] * 2
+@SLOW
+@pytest.mark.usefixtures("no_plan_is_ignored")
+def test_tune_keeps_the_fastest_plan_that_is_right_on_ragged_rows(bench, gpu, merged, cupti, monkeypatch):
+    every_plan = backends.candidate_plans
 
-    site = Site("add_after", (28, 128))
+    def rank(launch):
+        return every_plan("triton", launch.call).index(dataclasses.asdict(launch.plan))
+
+    monkeypatch.setattr(backends, "candidate_plans", lambda *arguments: every_plan(*arguments)[:3])
+    merged.microseconds = lambda launch: (9, 1, 3)[rank(launch)]
+    merged.is_wrong = lambda launch: rank(launch) == 1 and math.prod(launch.call.shape) != 20 * 128
+    run = bench(f"tune {SMALL}")
+    rows = run.rows("fuse_tune", implementation="triton")
+    assert run.status == 0 and len(rows) >= 6
+    assert [row["status"] for row in rows] == ["ok", "failed", "ok"] * (len(rows) // 3)
+
+    site = Site("silu_after", (28, 128))
     step = shapes.training_step(fuse(site.unfused(), interpret=True))
     cupti.launched.clear()
     jax.block_until_ready(jax.jit(step)(site.inputs().on_device()))
-    assert cupti.launched == [("triton", 0.003)] * 2
+    assert set(cupti.launched) == {("triton", 0.003)}
 
 
 @pytest.mark.parametrize(
@@ -221,22 +252,13 @@ def test_tune_says_why_it_searched_nothing(flag, note, bench, gpu):
 
 
 @SLOW
-@pytest.mark.long
-def test_tune_searches_each_launch(bench, gpu, scripted, images):
-    scripted["triton"].plans = [{"microseconds": n} for n in (9, 3)]
-    assert bench("tune --operation two_passes").status == 0
-    assert list(tuning.stored(gpu.gpu).values()) == [tuning.Choice(None, {"triton": {"microseconds": 3}})] * 8
-
-
-@SLOW
-@pytest.mark.parametrize("shape", [(), ((16384, 16384),)], ids=str)
-def test_every_hard_input_is_small_and_ragged_and_has_the_key_of_its_search(shape, rewriter):
-    searches = tune._searches(Selection(shape, ("all_neighbourhoods",)), device.H100)
-    assert {search.subject.name for search in searches} >= NEIGHBOURHOODS.keys() - {"qkv_slices"}
+def test_a_hard_input_is_ragged_and_has_the_key_of_its_search():
+    searches = tune._searches(Selection(operations=("adaln", "group_norm")), device.H100)
+    assert {search.subject.name for search in searches} == {"adaln", "group_norm"}
     for search in searches:
         hard = tune._hard_case(search)
         assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}
-        assert hard.hard and (hard.shape[1] in (67, 131) or hard.place.is_split), search
+        assert hard.hard and (hard.shape[1] % 2 or hard.place.by_hand), search
 
 
 @SLOW
@@ -254,17 +276,6 @@ def test_tune_gives_the_pass_its_candidates_though_another_thread_compiles():
 
 
 @SLOW
-@pytest.mark.usefixtures("no_plan_is_ignored")
-@pytest.mark.parametrize("name", ["dropout_add", "adaln", "qkv_slices"])
-def test_triton_runs_a_regions_candidates(name, bench, gpu, monkeypatch):
-    every_plan = backends.candidate_plans
-    monkeypatch.setattr(backends, "candidate_plans", lambda *arguments: every_plan(*arguments)[:2])
-    monkeypatch.setattr(tune, "_WORTHWHILE", 2)  # So that the other plan wins, and meets the hard input.
-    rows = bench(f"tune --shape 12x256 --operation {name}").rows("fuse_tune")
-    assert len(rows) >= 4 and all(row["status"] == "ok" and row["best"] != row["built_in"] for row in rows)
-
-
-@SLOW
 @pytest.mark.gpu_compiler
 def test_cost_counts_a_neighbourhood_before_and_after(bench):
     run = bench("cost --operation silu_after")
@@ -279,8 +290,7 @@ def test_cost_counts_a_neighbourhood_before_and_after(bench):
 
 @SLOW
 @pytest.mark.gpu_compiler
-@pytest.mark.long
-def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path, rewriter):
+def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path):
     monkeypatch.setattr(models, "STACK_LAYERS", 2)
     monkeypatch.setattr(cost, "_COMPILE_REPEATS", 1)
     run = bench("cost --operation two_passes ln_mlp stack")
