@@ -26,8 +26,36 @@ EVERY = {"reference": REFERENCE} | KERNELS
 GENERAL = {name: backend for name, backend in EVERY.items() if backend["implementation"] != "pallas"}
 
 
-def over(named):
-    return pytest.mark.parametrize("backend", named.values(), ids=named)
+def _is_among(name, kinds):
+    return name.split("-")[0] in kinds.split()
+
+
+def _marks(name, marks):
+    """A GPU runs every case, as the tiers go by what the CPU takes."""
+    return () if name.endswith("-gpu") else marks
+
+
+def _label(value):
+    return getattr(value, "__name__", None) or str(value)
+
+
+def over(named, slow=""):
+    """Each back end. `slow` names those that `make test` leaves out on the CPU, such as "reference pallas"."""
+    cases = [
+        pytest.param(backend, id=name, marks=_marks(name, pytest.mark.slow if _is_among(name, slow) else ()))
+        for name, backend in named.items()
+    ]
+    return pytest.mark.parametrize("backend", cases)
+
+
+def on(kinds, *cases, marks=(), among=EVERY):
+    """Each case, a value or a tuple of them, on the back ends named, such as "reference triton"."""
+    return [
+        pytest.param(backend, *values, id=f"{name}: {', '.join(map(_label, values))}", marks=_marks(name, marks))
+        for name, backend in among.items()
+        if _is_among(name, kinds)
+        for values in (case if isinstance(case, tuple) else (case,) for case in cases)
+    ]
 
 
 def pallas_calls(case, gpu):
