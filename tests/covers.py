@@ -4,6 +4,15 @@ import collections
 import itertools
 import random
 
+import pytest
+
+SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
+
+
+def slow(*values, **options):
+    """A case that `make test` leaves out."""
+    return pytest.param(*values, marks=SLOW, **options)
+
 
 def pairwise_cover(options, draws):
     """A few combinations of options that hold every pair of their values."""
@@ -36,6 +45,11 @@ def two_thirds(items):
     """Of each test's cases, all but one in every three. Which one rotates, so that no value is always left out."""
     turns = collections.defaultdict(itertools.count)
     return [item for item in items if sum(divmod(next(turns[item.nodeid.partition("[")[0]]), 3)) % 3]
+
+
+def side_by_side(*lists):
+    """Tuples that hold each list's values at least once."""
+    return list(itertools.islice(zip(*map(itertools.cycle, lists), strict=False), max(map(len, lists))))
 
 
 def taking_turns(items, kind_of):
