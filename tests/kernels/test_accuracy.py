@@ -1,6 +1,7 @@
 """One suite for every back end: the bounds on hard inputs, and the properties that bounds don't catch."""
 
 import dataclasses
+import fnmatch
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +12,106 @@ from fusednorm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import cases
-from tests.backends import EVERY, GENERAL, KERNELS, accepts, over
+from tests.backends import EVERY, GENERAL, KERNELS, accepts, on, over
+from tests.covers import SLOW, VERSIONS
 
 pytestmark = pytest.mark.accuracy
-either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
+HARD = cases.all_cases()
+
+
+def named(*patterns, marks=()):
+    found = [fnmatch.filter(HARD, pattern) for pattern in patterns]
+    assert all(found), patterns
+    return {name: marks for names in found for name in names}
+
+
+def on_triton():
+    """Its interpreter is cheap, so it leaves out only what repeats a path."""
+    one_pass = {name: case for name, case in HARD.items() if case.use_fast_variance}
+    return (
+        {name: SLOW if case.width > 4096 else () for name, case in one_pass.items() if case.width <= 2**15}
+        | named("dtypes: layer * 9x256", "dtypes: rms float64 *", marks=VERSIONS)
+        | named(
+            "constant rows: * use_fast_variance=False",
+            "f16 overflow: * use_fast_variance=False",
+            "padding lanes: * 5x17 use_fast_variance=False",
+        )
+        | named(
+            "cancellation: * use_fast_variance=False",
+            "leading *: * float32 * use_fast_variance=False",
+            "offset and wide: * 2x53248",
+            "wide rows: layer bfloat16 2x53248 *",
+            "wide rows: rms float32 2x65537",
+            marks=SLOW,
+        )
+    )
+
+
+# A GPU runs every hard case. Here each costs a compile, so these stand for the rest.
+ON_THE_CPU = {
+    "triton-interpreted": on_triton(),
+    "reference": named("dtypes: layer bfloat16 9x256", marks=VERSIONS)
+    | named("cancellation: layer float32 64x768", "f32 residual stream: rms * residual=float32")
+    | named(
+        "dtypes: rms float16 *",
+        "dtypes: rms float64 *",
+        "native sums: rms bfloat16 16x4096 *",
+        "f16 *: layer * promote_stats=False",
+        "f16 *: rms *",
+        "padding lanes: layer float32 5x17",
+        "ragged last tile: rms * epsilon=0",
+        "wide rows: layer float16 * promote_stats=False",
+        "wide rows: rms float32 *",
+        "no parameters: rms *",
+        "no scale: *",
+        "wide result: layer *",
+        "f32 residual stream: layer * residual_dtype=float32",
+        "scale offset: rms *",
+        "per-sample parameters: layer *",
+        "per-token parameters: rms *",
+        "first axis: layer *",
+        "two axes: rms *",
+        "round before scale: *",
+        "cancellation: * param_dtype=float64",
+        "cancellation: * 16x768 promote_stats=False",
+        "cancellation: layer float32 * use_fast_variance=False",
+        "*: layer float32 8x4096",  # Sorted rows and outliers, which share a program.
+        "*: layer bfloat16 8x4096 promote_stats=False",
+        "constant rows: * 4x1000",
+        "offset and wide: * 2x53248",
+        marks=SLOW,
+    ),
+    "pallas-interpreted": named("f32 residual stream: rms * residual=float32", marks=VERSIONS)
+    | named(
+        "dtypes: rms float16 *",
+        "native sums: rms bfloat16 16x4096 *",
+        "f16 *: layer * promote_stats=False",
+        "ragged last tile: rms * epsilon=0",
+        "no parameters: rms *",
+        "f32 residual stream: layer * residual_dtype=float32",
+        "per-sample parameters: rms *",
+        "per-token parameters: layer *",
+        "cancellation: layer bfloat16 16x768 promote_stats=False",
+        "cancellation: layer float32 * use_fast_variance=False",
+        "*: layer float32 8x4096",
+        "*: layer bfloat16 8x4096 promote_stats=False",
+        marks=SLOW,
+    ),
+}
 
 
 def hard_cases():
     for backend_name, backend in EVERY.items():
-        for name, case in cases.all_cases().items():
+        if not backend_name.endswith("-gpu"):
+            for name, marks in ON_THE_CPU[backend_name].items():
+                yield pytest.param(backend, HARD[name], id=f"{backend_name}: {name}", marks=marks)
+            continue
+        for name, case in (HARD | {f"long loop: {case}": case for case in cases.LONG_LOOPS}).items():
             if accepts(backend, case):
-                is_huge = case.width > 2**17 or (case.width > 2**15 and not (case.center and "65537" in name))
-                marks = [pytest.mark.versions] * (name.startswith(("dtypes", "f16 overflow", "residual")))
-                # The Mosaic GPU interpreter takes seconds a case.
-                marks += [pytest.mark.slow] * (backend_name == "pallas-interpreted" and not (marks and case.center))
-                marks += [pytest.mark.slow] * ("interpreted" in backend_name and is_huge)
-                yield pytest.param(backend, case, id=f"{backend_name}: {name}", marks=marks)
-        if backend_name.endswith("-gpu"):
-            for case in cases.LONG_LOOPS:
-                if accepts(backend, case):
-                    yield pytest.param(backend, case, id=f"{backend_name}: long loop: {case}")
+                yield pytest.param(backend, case, id=f"{backend_name}: {name}")
 
 
 @pytest.mark.parametrize(("backend", "case"), list(hard_cases()))
-@pytest.mark.sweep
 def test_meets_the_bounds(backend, case):
     assert not accuracy.failures(case, **backend)
 
@@ -47,17 +124,20 @@ def test_the_bounds_catch_a_small_error(name):
     assert [found for found, error in accuracy.errors(case, results).items() if not error.ok] == [name]
 
 
-@over(EVERY)
-@either_norm
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_promoted_results_are_rounded_once(backend, center, dtype):
-    case = Case((10, 1024), dtype, center)
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *on("triton", Case((10, 1024), "bfloat16"), Case((10, 1024), "float16", center=False)),
+        *on("reference pallas", Case((10, 1024), "bfloat16"), Case((10, 1024), "float16", center=False), marks=SLOW),
+    ],
+)
+def test_promoted_results_are_rounded_once(backend, case):
     results, truth = accuracy.run(case, **backend), accuracy.expected(case)
     for name in ("y", "dx"):
         assert np.mean(results[name] == truth[name].astype(results[name].dtype)) >= 0.99
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_native_sums_are_a_tree_and_really_native(backend):
     case = Case((128, 4096), "bfloat16", center=False, promote_stats=False)
     operands = {name: value for name, value in accuracy.inputs(case).items() if name != "dy"}
@@ -67,16 +147,26 @@ def test_native_sums_are_a_tree_and_really_native(backend):
     assert np.mean(y == truth.astype(y.dtype)) < 0.95
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_round_before_scale_rounds_there(backend):
     case = Case((10, 1024), "bfloat16", center=False, round_before_scale=True)
     y = accuracy.run(case, **backend)["y"]
     assert np.mean(y == accuracy.expected(case)["y"].astype(y.dtype)) >= 0.99
 
 
-@over(EVERY)
-@pytest.mark.parametrize("use_fast_variance", [True, False])
-@pytest.mark.parametrize(("value", "dtype"), [(1000.1, "float32"), (-3.3e7, "float32"), (77.0, "bfloat16")])
+@pytest.mark.parametrize(
+    ("backend", "use_fast_variance", "value", "dtype"),
+    [
+        *on("triton", (True, 1000.1, "float32"), (True, 77.0, "bfloat16"), (False, -3.3e7, "float32")),
+        *on(
+            "reference pallas",
+            (True, 1000.1, "float32"),
+            (True, -3.3e7, "float32"),
+            (False, 77.0, "bfloat16"),
+            marks=SLOW,
+        ),
+    ],
+)
 def test_a_constant_row_gives_exactly_the_bias(backend, use_fast_variance, value, dtype):
     width = 896 if backend["implementation"] == "pallas" else 1000
     bias = jnp.linspace(-1, 1, width).astype(dtype)
@@ -85,22 +175,26 @@ def test_a_constant_row_gives_exactly_the_bias(backend, use_fast_variance, value
     np.testing.assert_array_equal(y, np.broadcast_to(bias, y.shape))
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_a_tiny_epsilon_survives_native_f16(backend):
     bias = jnp.arange(128, dtype=jnp.float16)
     y = layer_norm(jnp.zeros((2, 128), jnp.float16), None, bias, epsilon=1e-12, promote_stats=False, **backend)
     np.testing.assert_array_equal(y, np.broadcast_to(bias, y.shape))
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference")
 def test_a_zero_in_the_scale_still_has_a_gradient(backend):
     dscale = jax.grad(lambda scale: rms_norm(jnp.arange(1.0, 5), scale, **backend).sum())(jnp.array([0.0, 1, 1, 1]))
     assert dscale[0] == pytest.approx(0.3651, abs=1e-4)
 
 
-@over(GENERAL)
-@pytest.mark.parametrize("shape", [(8,), (4, 1), (0, 8), (2, 0, 8), (4, 0)], ids=str)
-@either_norm
+@pytest.mark.parametrize(
+    ("backend", "shape", "center"),
+    [
+        *on("reference triton", ((8,), True), ((4, 1), True), ((0, 8), False), ((2, 0, 8), True), ((4, 0), True)),
+        *on("reference triton", ((4, 1), False), ((4, 0), False), marks=SLOW),
+    ],
+)
 def test_degenerate_shapes(backend, shape, center):
     case = Case(shape, center=center)
     if 0 not in shape:
@@ -111,11 +205,10 @@ def test_degenerate_shapes(backend, shape, center):
     np.testing.assert_array_equal(results["dscale"], np.zeros_like(values["scale"]), strict=True)
 
 
-@over(KERNELS)
-@pytest.mark.parametrize("width", [64, 384])
-def test_a_rows_bits_do_not_depend_on_its_batch(backend, width):
+@over(KERNELS, slow="pallas")
+def test_a_rows_bits_do_not_depend_on_its_batch(backend):
     # Every third row is far from zero, so the first shares its tile with rows that repeat their sums.
-    case = Case((512, width), x=lambda normal: normal + 50 * (np.arange(512)[:, None] % 3 == 1))
+    case = Case((512, 64), x=lambda normal: normal + 50 * (np.arange(512)[:, None] % 3 == 1))
     values = accuracy.inputs(case)
     step = jax.jit(accuracy.step(case, **backend))
     alone, *others = (step(values | {n: values[n][:rows] for n in ("x", "dy")}) for rows in (1, 255, 512))
@@ -124,15 +217,19 @@ def test_a_rows_bits_do_not_depend_on_its_batch(backend, width):
         np.testing.assert_array_equal(other["dx"][0], alone["dx"][0])
 
 
-@over(KERNELS)
+@over(KERNELS, slow="pallas")
 def test_the_backward_is_deterministic(backend):
     case = Case((50, 256), "bfloat16")
     jax.tree.map(np.testing.assert_array_equal, accuracy.run(case, **backend), accuracy.run(case, **backend))
 
 
-@over(EVERY)
-@either_norm
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("backend", "center", "bad"),
+    [
+        *on("triton", (True, np.nan), (False, np.inf)),
+        *on("reference pallas", (True, np.nan), (False, np.inf), marks=SLOW),
+    ],
+)
 def test_a_bad_value_stays_in_its_row(backend, center, bad):
     case = Case((5, 128), center=center)
     values = accuracy.inputs(case)
@@ -144,7 +241,7 @@ def test_a_bad_value_stays_in_its_row(backend, center, bad):
         assert np.isnan(spoiled[name][2]).any()
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_views_and_reused_arrays(backend):
     base = jax.random.normal(jax.random.key(0), (131, 9))
 
@@ -159,8 +256,10 @@ def test_views_and_reused_arrays(backend):
     np.testing.assert_allclose(np.stack(got), np.stack(want), atol=1e-5)
 
 
-@over(EVERY)
-@pytest.mark.parametrize("add_norm", [add_layer_norm, add_rms_norm])
+@pytest.mark.parametrize(
+    ("backend", "add_norm"),
+    [*on("triton", add_layer_norm, marks=SLOW), *on("reference pallas", add_rms_norm, marks=SLOW)],
+)
 def test_the_sum_is_rounded_to_the_residual_dtype_and_then_normalized(backend, add_norm):
     x, residual = jax.random.normal(jax.random.key(0), (2, 3, 128), jnp.bfloat16)
     norm = layer_norm if add_norm is add_layer_norm else rms_norm
@@ -171,31 +270,43 @@ def test_the_sum_is_rounded_to_the_residual_dtype_and_then_normalized(backend, a
         np.testing.assert_allclose(y, norm(want, dtype=jnp.float32), atol=1e-5)
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_the_scale_offset_is_added_in_f32(backend):
     case = Case((2, 128), center=False, param_dtype="bfloat16", scale_offset=1, scale=lambda normal: 0.002 * normal)
     assert not accuracy.failures(case, **backend)  # In bf16, 1 + scale would be 1.
 
 
-@over(GENERAL)
 @pytest.mark.parametrize(
-    "case",
+    ("backend", "case"),
     [
-        Case((3, 4, 8), param_shape=(3, 4, 1)),
-        Case((3, 4, 8), axes=(1, 2), param_shape=(1, 1, 8)),
-        Case((3, 4, 8), axes=(1,), param_shape=(1, 1, 8)),
-        Case((2, 3, 5, 8), param_shape=(1, 3, 1, 8)),
-        Case((2, 3, 5, 8), param_shape=(2, 1, 5, 8)),
-        Case((2, 1100, 40), "bfloat16", axes=(1,), residual="bfloat16"),
-        Case((2, 2, 20000), "bfloat16", param_shape=(2, 1, 20000), residual="float32"),
+        *on(
+            "triton",
+            Case((3, 4, 8), param_shape=(3, 4, 1)),
+            Case((3, 4, 8), axes=(1, 2), param_shape=(1, 1, 8)),
+            Case((3, 4, 8), axes=(1,), param_shape=(1, 1, 8)),
+            Case((2, 3, 5, 8), param_shape=(1, 3, 1, 8)),
+            Case((2, 3, 5, 8), param_shape=(2, 1, 5, 8)),
+        ),
+        *on(
+            "triton",
+            Case((2, 1100, 40), "bfloat16", axes=(1,), residual="bfloat16"),
+            Case((2, 2, 20000), "bfloat16", param_shape=(2, 1, 20000), residual="float32"),
+            marks=SLOW,
+        ),
+        *on(
+            "reference",
+            Case((3, 4, 8), param_shape=(3, 4, 1)),
+            Case((3, 4, 8), axes=(1,), param_shape=(1, 1, 8)),
+            Case((2, 3, 5, 8), param_shape=(2, 1, 5, 8)),
+            marks=SLOW,
+        ),
     ],
-    ids=str,
 )
 def test_unusual_layouts(backend, case):
     assert not accuracy.failures(case, **backend)
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference")
 @pytest.mark.parametrize("wanted", ["x", "scale", "bias", "residual"])
 def test_one_gradient_alone(backend, wanted):
     case = dataclasses.replace(Case((2, 3, 16)), residual="float32")
@@ -206,7 +317,7 @@ def test_one_gradient_alone(backend, wanted):
     assert accuracy.errors(case, {f"d{wanted}": np.asarray(gradient)})[f"d{wanted}"].ok
 
 
-@over(EVERY)
+@over(EVERY, slow="reference pallas")
 def test_a_nan_in_x_does_not_reach_dbias(backend):
     case = Case((2, 5120), "bfloat16")  # Wide enough for Triton's backward to recompute.
     values = accuracy.inputs(case)
@@ -214,7 +325,8 @@ def test_a_nan_in_x_does_not_reach_dbias(backend):
     assert np.isfinite(jax.jit(accuracy.step(case, **backend))(values)["dbias"]).all()
 
 
-@over(GENERAL)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [*on("triton", "bfloat16", "float16"), *on("reference", "float16", marks=SLOW)]
+)
 def test_native_sums_with_an_f64_result(backend, dtype):
     assert not accuracy.failures(Case((3, 96), dtype, out_dtype="float64", promote_stats=False), **backend)

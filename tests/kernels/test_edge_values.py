@@ -14,8 +14,9 @@ from fusednorm import add_layer_norm, add_rms_norm, fuse, layer_norm, rms_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, oracle
 from fusednorm.flax_layers.nnx import FusedLayerNorm
-from tests.backends import EVERY, KERNELS, TRITON, TRITON_KERNELS, over
+from tests.backends import EVERY, TRITON, TRITON_KERNELS, on, over
 from tests.compiling import folded
+from tests.covers import SLOW
 from tests.kernels.fusion.support import assert_close, normal, regions, run_on_kernels, with_gradients
 
 pytestmark = pytest.mark.accuracy
@@ -149,12 +150,14 @@ def test_a_weakly_typed_residual_gives_way(dtype, number, wide):
         assert_close(add_rms_norm(x, weak), (rms_norm(x + weak), x + weak), 0)
 
 
-@over(KERNELS)
-@either_norm
 @pytest.mark.parametrize(
-    ("width", "param_dtype"), [(256, "bfloat16"), pytest.param(16384, "float32", marks=pytest.mark.slow)]
+    ("backend", "center", "width", "param_dtype"),
+    [
+        *on("triton", (True, 256, "bfloat16")),
+        *on("triton", (True, 16384, "float32"), marks=SLOW),
+        *on("pallas", (False, 256, "bfloat16"), marks=SLOW),
+    ],
 )
-@pytest.mark.sweep
 def test_a_rows_bits_do_not_depend_on_its_batch_with_per_sample_parameters(backend, center, width, param_dtype):
     case = Case((4, 3, width), center=center, param_shape=(4, 1, width), param_dtype=param_dtype, use_bias=False)
     values = accuracy.inputs(case)

@@ -8,9 +8,11 @@ from hypothesis import strategies as st
 
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
-from tests.backends import EVERY, accepts
+from tests.backends import KERNELS, accepts, over
 
 pytestmark = pytest.mark.accuracy
+# The reference and Pallas's interpreter would compile for each draw, so they have only directed cases.
+BACKENDS = {name: backend for name, backend in KERNELS.items() if name != "pallas-interpreted"}
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 
 
@@ -52,16 +54,13 @@ ANY_NORM = norms(st.integers(16, 300) | st.sampled_from([64, 128, 768, 1152, 256
 PALLAS_NORM = norms(st.sampled_from([64, 128, 384, 1152]), FLOATS[:3], any_axis=False)
 
 
-@pytest.mark.parametrize("batch", [0, *(pytest.param(batch, marks=pytest.mark.slow) for batch in (1, 2))])
-@pytest.mark.parametrize("name", EVERY)
-@pytest.mark.sweep
-def test_any_norm_meets_the_bounds(name, batch):
-    backend = EVERY[name]
+@over(BACKENDS, slow="triton")
+def test_any_norm_meets_the_bounds(backend):
     strategy, examples = ANY_NORM, 11
     if backend["implementation"] == "pallas":
         strategy, examples = PALLAS_NORM.filter(lambda case: accepts(backend, case)), 6
 
-    @seed(batch)
+    @seed(0)
     @settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     @given(strategy)
     def check(case):

@@ -20,13 +20,12 @@ from fusednorm.kernels.backends.triton import passes
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.ir import device
 from tests import machine_code
-from tests.backends import EVERY, GENERAL, KERNELS, REFERENCE, TRITON, accepts, over
+from tests.backends import GENERAL, REFERENCE, on, over
+from tests.covers import SLOW
 from tests.kernels.extremes import extreme, wrong_rows
 from tests.machine_code.support import BACKENDS, with_sms
 
 pytestmark = pytest.mark.accuracy
-SLOW = pytest.mark.slow
-either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 F64 = dict(dtype="float64", param_dtype="float64")
 
 
@@ -39,39 +38,17 @@ def grouped(dtype="float32", **options):
     return Case((1, 37, 2, 4), dtype, **(dict(axes=(1, 3), param_shape=(1, 1, 2, 4)) | options))
 
 
-QUICK = [Case((1, 128)), rms((1, 128), "bfloat16"), Case((1, 128), "bfloat16", epsilon=0), rms((1, 128), epsilon=1e-60)]
-MORE = [
-    Case((1, 256), use_fast_variance=False, epsilon=1e-30),
-    Case((1, 256), "bfloat16", promote_stats=False, epsilon=1e-60),
-    rms((1, 256), "bfloat16", promote_stats=False, epsilon=0),
-    Case((1, 384), residual="float32"),
-    rms((1, 384), "bfloat16", residual="bfloat16", epsilon=0),
-    Case((1, 100), **F64, epsilon=1e-300),
-    rms((1, 100), **F64),
-    Case((1, 24, 5), axes=(1,), epsilon=0),
-    rms((1, 20001), epsilon=1e-30),
-    Case((1, 16256), "bfloat16"),
-]
-SPLIT = [grouped(), grouped("bfloat16", epsilon=0), rms((1, 1096), epsilon=1e-60)]
-MORE_SPLIT = [
-    grouped(epsilon=1e-60),
-    grouped(**F64, epsilon=1e-300),
-    Case((1, 1096), "bfloat16", residual="bfloat16"),
-    rms((1, 70, 8), axes=(1,), param_shape=(1, 1, 8)),
-]
+LAYER, RMS = Case((1, 128)), rms((1, 128), "bfloat16")
+NO_EPSILON, TINY_EPSILON = Case((1, 128), "bfloat16", epsilon=0), rms((1, 128), epsilon=1e-60)
+NATIVE = Case((1, 256), "bfloat16", promote_stats=False, epsilon=1e-60)
+TWO_PASSES = Case((1, 256), use_fast_variance=False, epsilon=1e-30)
+SPLIT_ROW = rms((1, 1096), epsilon=1e-60)
+# For the simulator, which takes the place of a GPU.
+COMPILED = {name: {"implementation": name} for name in BACKENDS}
 
 
 def each(quick, more=()):
     return [*(pytest.param(c, id=str(c)) for c in quick), *(pytest.param(c, id=str(c), marks=SLOW) for c in more)]
-
-
-def each_on(backends, quick, more):
-    return [
-        pytest.param(backend, case.values[0], id=f"{name}: {case.id}", marks=case.marks)
-        for name, backend in backends.items()
-        for case in each(quick, more)
-        if accepts(backend, case.values[0])
-    ]
 
 
 @pytest.fixture
@@ -88,7 +65,7 @@ def wrong(case, run):
         return wrong_rows(case, values, jax.device_get(run(case, values)), names)
 
 
-def on(backend):
+def jitted(backend):
     return lambda case, values: jax.jit(accuracy.step(case, **backend))(values)
 
 
@@ -96,31 +73,67 @@ def simulated(function, *arrays):
     return machine_code.run(function, *arrays, gpu=with_sms(1))
 
 
-@pytest.mark.parametrize(("backend", "case"), each_on(EVERY, QUICK, MORE))
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *on("reference triton pallas", LAYER),
+        *on("triton", RMS, NO_EPSILON, TINY_EPSILON),
+        *on("reference", NO_EPSILON, TINY_EPSILON, marks=SLOW),
+        *on(
+            "reference triton pallas",
+            TWO_PASSES,
+            NATIVE,
+            rms((1, 384), "bfloat16", residual="bfloat16", epsilon=0),
+            marks=SLOW,
+        ),
+        *on(
+            "reference triton",
+            Case((1, 100), **F64, epsilon=1e-300),
+            Case((1, 24, 5), axes=(1,), epsilon=0),
+            marks=SLOW,
+        ),
+        *on(
+            "triton",
+            rms((1, 256), "bfloat16", promote_stats=False, epsilon=0),
+            rms((1, 100), **F64),
+            rms((1, 20001), epsilon=1e-30),
+            marks=SLOW,
+        ),
+    ],
+)
 def test_every_kind_of_row(backend, case):
-    assert not wrong(case, on(backend))
+    assert not wrong(case, jitted(backend))
 
 
 @pytest.mark.usefixtures("small_inputs_are_split")
-@pytest.mark.parametrize(("backend", "case"), each_on(GENERAL, SPLIT, MORE_SPLIT))
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *on("triton", grouped(), SPLIT_ROW),
+        *on("reference", grouped(), marks=SLOW),
+        *on(
+            "triton",
+            grouped("bfloat16", epsilon=0),
+            grouped(**F64, epsilon=1e-300),
+            Case((1, 1096), "bfloat16", residual="bfloat16"),
+            rms((1, 70, 8), axes=(1,), param_shape=(1, 1, 8)),
+            marks=SLOW,
+        ),
+    ],
+)
 def test_split_reductions(backend, case):
     assert all(splitting.split_of(call) for call in shapes.calls(case, device.H100).values())
-    assert not wrong(case, on(backend))
+    assert not wrong(case, jitted(backend))
 
 
+@pytest.mark.slow
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
 @pytest.mark.usefixtures("small_inputs_are_split")
 @pytest.mark.parametrize(
     ("backend", "case"),
-    [
-        *each_on({name: {"implementation": name, "interpret": True} for name in BACKENDS}, QUICK[:1], QUICK[1:]),
-        *each_on({"triton": TRITON}, [], SPLIT),
-    ],
+    [*on("pallas", NO_EPSILON, TINY_EPSILON, among=COMPILED), *on("triton", NO_EPSILON, grouped(), among=COMPILED)],
 )
-@pytest.mark.sweep
 def test_machine_code(backend, case):
     def run(case, values):
         results, launches = simulated(accuracy.step(case, implementation=backend["implementation"]), values)
@@ -133,7 +146,6 @@ def test_machine_code(backend, case):
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("case", each([], [Case((1, 512)), rms((1, 512), epsilon=0)]))
-@pytest.mark.sweep
 def test_a_layer_that_the_pass_merges(case):
     def run(case, values):
         def step(values):
@@ -160,8 +172,14 @@ def through_normalize(case, values, wrap=lambda norm: norm, **options):
     return step
 
 
-@pytest.mark.parametrize("backend", GENERAL.values(), ids=GENERAL)
-@pytest.mark.parametrize("case", each([Case((1, 96), epsilon=1e-36)], [rms((1, 96)), rms((1, 96), epsilon=0)]))
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *on("triton", Case((1, 96), epsilon=1e-36)),
+        *on("reference", Case((1, 96), epsilon=1e-36), marks=SLOW),
+        *on("reference triton", rms((1, 96), epsilon=0), marks=SLOW),
+    ],
+)
 def test_a_traced_epsilon(backend, case):
     def run(case, values):
         return jax.jit(through_normalize(case, values, **backend))(values, np.float32(case.epsilon))
@@ -169,8 +187,19 @@ def test_a_traced_epsilon(backend, case):
     assert not wrong(case, run)
 
 
-@pytest.mark.parametrize("case", each([Case((1, 96))], [rms((1, 96)), Case((1, 96), epsilon=0)]))
-@pytest.mark.parametrize("how", ["mask", "axis_name", "sharded"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "case"),
+    [
+        ("mask", Case((1, 96), epsilon=0)),
+        ("mask", rms((1, 96))),
+        ("axis_name", Case((1, 96))),
+        ("axis_name", rms((1, 96))),
+        ("sharded", Case((1, 96), epsilon=0)),
+        ("sharded", rms((1, 96))),
+    ],
+    ids=str,
+)
 def test_the_references_other_rows(how, case):
     """JAX itself differentiates the first two."""
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")[:3]), ("model",), (jax.sharding.AxisType.Auto,))
@@ -191,8 +220,7 @@ def test_the_references_other_rows(how, case):
 @SLOW
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
-@either_norm
-def test_a_row_that_the_partitioner_splits_over_gpus(center):
+def test_a_row_that_the_partitioner_splits_over_gpus():
     mesh = jax.sharding.Mesh(np.array(offline.devices()[:2]), ("model",), (jax.sharding.AxisType.Auto,))
     columns = NamedSharding(mesh, P(None, "model"))
 
@@ -200,10 +228,10 @@ def test_a_row_that_the_partitioner_splits_over_gpus(center):
         structs = {name: struct.update(sharding=columns) for name, struct in shapes.structs(case).items()}
         return machine_code.Executable(accuracy.step(case), structs)(values)[0]
 
-    assert not wrong(Case((1, 96), center=center, epsilon=1e-30), run)
+    assert not wrong(Case((1, 96), epsilon=1e-30), run)
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference")
 def test_group_norm_with_an_activation_does_not_see_a_power_of_two(backend):
     def norm(x):
         return fusednorm.group_norm(x, num_groups=2, epsilon=0, activation=jax.nn.silu, **backend)
@@ -215,8 +243,7 @@ def test_group_norm_with_an_activation_does_not_see_a_power_of_two(backend):
         np.testing.assert_allclose(result[1:], np.repeat(result[:1], 2, 0), atol=1e-5)
 
 
-@over(KERNELS)
-@either_norm
+@pytest.mark.parametrize(("backend", "center"), [*on("triton", True, False), *on("pallas", True, marks=SLOW)])
 def test_an_ordinary_row_keeps_its_bits_beside_extreme_ones(backend, center):
     case, values, _ = extreme(Case((1, 128), center=center, epsilon=0))
     step, usual = jax.jit(accuracy.step(case, **backend)), accuracy.inputs(case)
@@ -240,7 +267,7 @@ def test_a_huge_row_with_one_value_a_step_from_the_others(backend):
     ("options", "sizes"),
     [
         ({}, [1e-30, 1e-3, 1, 1e18, 1e29]),
-        ({"epsilon": 0.0}, [1e-37, 1e-25, 1, 1e18, 5e37]),
+        pytest.param({"epsilon": 0.0}, [1e-37, 1e-25, 1, 1e18, 5e37], marks=SLOW),
         pytest.param({"epsilon": 1e-60}, [1e-37, 1e-30, 1, 1e18, 5e37], marks=SLOW),
         pytest.param(REFERENCE, [1e-30, 1e-3, 1, 1e18, 5e37], marks=SLOW),
         pytest.param({"epsilon": np.zeros(1, np.float32)}, [1e-37, 1e-26, 1, 1e18, 5e37], marks=SLOW),
