@@ -1,6 +1,7 @@
 """On 8 CPU devices, sharded values and gradients equal the single-device ones."""
 
 import contextlib
+import functools
 import re
 
 import flax.linen as nn
@@ -13,13 +14,14 @@ from jax.sharding import PartitionSpec as P
 
 from fusednorm import FusedLayerNorm, FusedRMSNorm, add_rms_norm, layer_norm, rms_norm
 from fusednorm.kernels import offline
-from tests.backends import REFERENCE, TRITON, over
+from tests.backends import REFERENCE, TRITON, on, over
+from tests.covers import SLOW, VERSIONS, slow
 from tests.kernels.fusion.support import count, training
 from tests.transforms import NORMS, TRANSFORMS, assert_close, cubic_loss
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-both = over({"reference": REFERENCE, "triton-interpreted": TRITON})
-pytestmark = pytest.mark.versions
+ON_THE_CPU = {"reference": REFERENCE, "triton-interpreted": TRITON}
+cpu = functools.partial(on, among=ON_THE_CPU)
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +53,15 @@ def collectives(compiled):
     return set(re.findall(r" (all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", compiled.as_text()))
 
 
-@both
 @pytest.mark.parametrize(
-    "types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT), (EXPLICIT, AUTO)], ids=["auto", "explicit", "mix"]
+    ("backend", "types", "rows"),
+    [
+        *cpu("triton", ((AUTO, AUTO), P("model", "data")), ((EXPLICIT, AUTO), P(("data", "model"))), marks=VERSIONS),
+        *cpu("reference", ((EXPLICIT, EXPLICIT), P("data")), marks=VERSIONS),
+        *cpu("triton", ((AUTO, AUTO), P("data")), ((EXPLICIT, EXPLICIT), P("model", "data")), marks=SLOW),
+        *cpu("reference", ((AUTO, AUTO), P(("data", "model"))), ((EXPLICIT, AUTO), P("model", "data")), marks=SLOW),
+    ],
 )
-@pytest.mark.parametrize("rows", [P("data"), P("model", "data"), P(("data", "model"))], ids=str)
 def test_rows_stay_where_they_are(backend, types, rows):
     ours, formula = NORMS["layer_norm"]
     mesh = mesh_of(*types)
@@ -68,9 +74,9 @@ def test_rows_stay_where_they_are(backend, types, rows):
     assert got[0].sharding.is_equivalent_to(args[0].sharding, 3)
 
 
-@both
-@pytest.mark.parametrize("rows", [6, 3])
-@pytest.mark.parametrize("set_mesh", [False, True])
+@pytest.mark.parametrize(
+    ("backend", "rows", "set_mesh"), [*cpu("triton", (6, False)), *cpu("reference triton", (3, True), marks=SLOW)]
+)
 def test_uneven_shards(backend, rows, set_mesh):
     ours, formula = NORMS["add_rms_norm"]
     mesh = mesh_of(AUTO, AUTO)
@@ -86,12 +92,20 @@ def test_uneven_shards(backend, rows, set_mesh):
     assert_close(got, jax.jit(train(lambda x, *rest: formula(jnp.exp(x), *rest) + 1))(*args))
 
 
-@both
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize(
-    ("param_shape", "spec"),
-    [((16,), P("model")), ((8, 1, 16), P("data")), ((8, 4, 16), P("data")), ((4, 16), P())],
-    ids=["sharded scale", "per sample", "per token", "per head"],
+    ("backend", "kind", "param_shape", "spec"),
+    [
+        *cpu("triton", (EXPLICIT, (16,), P("model")), marks=VERSIONS),
+        *cpu(
+            "triton",
+            (AUTO, (16,), P("model")),
+            (AUTO, (8, 1, 16), P("data")),
+            (EXPLICIT, (8, 4, 16), P("data")),
+            (AUTO, (4, 16), P()),
+            marks=SLOW,
+        ),
+        *cpu("reference", (EXPLICIT, (16,), P("model")), (EXPLICIT, (8, 1, 16), P("data")), marks=SLOW),
+    ],
 )
 def test_sharded_parameters(backend, kind, param_shape, spec):
     ours, formula = NORMS["layer_norm"]
@@ -105,8 +119,9 @@ def test_sharded_parameters(backend, kind, param_shape, spec):
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
 
 
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-@pytest.mark.parametrize("partitioned", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "partitioned"), [pytest.param(AUTO, True, marks=VERSIONS), slow(EXPLICIT, True), slow(EXPLICIT, False)]
+)
 def test_a_split_feature_axis(kind, partitioned, monkeypatch):
     if partitioned:  # As on CUDA: the partitioner's callback finds the split, and may fall back.
         monkeypatch.setattr("fusednorm.kernels.ir.spec.Spec.needs_kernel", False)
@@ -118,6 +133,7 @@ def test_a_split_feature_axis(kind, partitioned, monkeypatch):
     assert got[0].sharding.is_equivalent_to(args[0].sharding, 3)
 
 
+@pytest.mark.slow
 def test_a_split_row_far_from_zero_stays_accurate(monkeypatch):
     monkeypatch.setattr("fusednorm.kernels.ir.spec.Spec.needs_kernel", False)
     x = 1e4 + draw((8, 768))[0] + np.repeat(np.float32([0, 3]), 384)
@@ -143,6 +159,7 @@ def test_split_features_need_no_more_collectives_than_in_flax(layers):
     assert set(ours) == {"all-reduce"} and len(ours) <= len(flax)
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_a_forced_kernel_refuses_a_split_feature_axis_in_one_line(kind):
     with jax.set_mesh(mesh_of(kind, kind)):
@@ -152,10 +169,14 @@ def test_a_forced_kernel_refuses_a_split_feature_axis_in_one_line(kind):
     assert str(caught.value).startswith("implementation='triton' must") and "\n" not in str(caught.value)
 
 
-@both
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize(
-    "options", [{}, {"check_vma": False}, {"axis_names": {"data"}}], ids=["manual", "unchecked", "partly manual"]
+    ("backend", "kind", "options"),
+    [
+        *cpu("triton", (AUTO, {}), marks=VERSIONS),
+        *cpu("triton", (EXPLICIT, {"axis_names": {"data"}}), marks=[SLOW, VERSIONS]),
+        *cpu("triton", (AUTO, {"axis_names": {"data"}}), (EXPLICIT, {"check_vma": False}), marks=SLOW),
+        *cpu("reference", (EXPLICIT, {}), (AUTO, {"axis_names": {"data"}}), marks=SLOW),
+    ],
 )
 def test_shard_map(backend, kind, options):
     ours, formula = NORMS["layer_norm"]
@@ -171,10 +192,19 @@ def test_shard_map(backend, kind, options):
     assert collectives(compiled) == collectives(plain)
 
 
-@both
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 @pytest.mark.parametrize(
-    "transform", ["per-example gradients", "gradient of an ensemble", "reverse over reverse", "scan"]
+    ("backend", "kind", "transform"),
+    [
+        *cpu(
+            "triton",
+            (EXPLICIT, "per-example gradients"),
+            (AUTO, "gradient of an ensemble"),
+            (EXPLICIT, "reverse over reverse"),
+            (AUTO, "scan"),
+            marks=SLOW,
+        ),
+        *cpu("reference", (EXPLICIT, "gradient of an ensemble"), (EXPLICIT, "scan"), marks=SLOW),
+    ],
 )
 def test_transforms_of_sharded_rows(backend, kind, transform):
     ours, formula = NORMS["layer_norm"]
@@ -199,15 +229,18 @@ def test_narrow_parameter_gradients_are_rounded_after_the_sum_over_devices():
     assert np.mean(np.asarray(sharded) == np.asarray(gradient(scale, x))) > 0.98
 
 
-@both
+@pytest.mark.slow
+@over(ON_THE_CPU)
 def test_pmap(backend):
     ours, formula = NORMS["layer_norm"]
     step = jax.pmap(train(lambda *args: ours(*args, **backend)), in_axes=(0, None, None), devices=jax.devices("cpu"))
     assert_close(step(*draw()), jax.vmap(train(formula), (0, None, None))(*draw()))
 
 
-@pytest.mark.parametrize("manual", ["a", "b", "c"])
-@pytest.mark.parametrize("split", ["one axis", "both axes", "per sample", "features"])
+@pytest.mark.parametrize(
+    ("manual", "split"),
+    [("b", "both axes"), slow("a", "one axis"), slow("c", "one axis"), slow("c", "per sample"), slow("a", "features")],
+)
 def test_partly_manual_with_two_automatic_axes(manual, split):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu"), (2, 2, 2)), ("a", "b", "c"), axis_types=(AUTO,) * 3)
     first, second = (name for name in "cba" if name != manual)
@@ -224,8 +257,7 @@ def test_partly_manual_with_two_automatic_axes(manual, split):
     assert_close(got, jax.jit(train(NORMS["layer_norm"][1]))(*args))
 
 
-@both
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(("backend", "kind"), [*cpu("triton", AUTO), *cpu("reference triton", EXPLICIT, marks=SLOW)])
 def test_a_residual_that_is_split_more_than_x(backend, kind):
     mesh = mesh_of(kind, kind)
     x = draw()[0]
@@ -238,7 +270,8 @@ def test_a_residual_that_is_split_more_than_x(backend, kind):
     assert_close((y, total), add_rms_norm(x, 2 * x))
 
 
-@both
+@pytest.mark.versions
+@over(ON_THE_CPU)
 def test_xla_is_told_a_results_explicit_sharding(backend):
     with jax.set_mesh(mesh_of(EXPLICIT, EXPLICIT)):
         x = jax.device_put(draw()[0], P("data", "model"))

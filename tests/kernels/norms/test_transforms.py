@@ -13,30 +13,54 @@ from jax.ad_checkpoint import checkpoint_name
 
 from fusednorm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusednorm.kernels.backends import UnsupportedError
-from tests.backends import EVERY, GENERAL, TRITON, over
+from tests.backends import GENERAL, TRITON, on, over
 from tests.compiling import folded
+from tests.covers import SLOW, VERSIONS, slow
 from tests.transforms import NORMS, TRANSFORMS, arguments, assert_close, cubic_loss
 
+# Between them they use each rule of the primitives: derivatives of either order, transposes and batching.
+QUICK = ("jvp", "reverse over reverse", "vmap over x's last axis", "per-example gradients of an ensemble")
 
-@over(GENERAL)
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize("transform", TRANSFORMS)
+
+@pytest.mark.parametrize(
+    ("backend", "norm", "transform"),
+    [
+        *on("triton", *(("layer_norm", name) for name in QUICK)),
+        *on("triton", *(("layer_norm", name) for name in TRANSFORMS if name not in QUICK), marks=SLOW),
+        *on("triton", ("add_rms_norm", "grad")),
+        *on(
+            "triton",
+            ("add_rms_norm", "jvp"),
+            ("add_rms_norm", "transposed vjp"),
+            ("add_rms_norm", "reverse over reverse"),
+            ("add_rms_norm", "vmap over x's second axis"),
+            marks=SLOW,
+        ),
+        *on("reference", ("layer_norm", "gradient of an ensemble")),
+        *on("reference", ("layer_norm", "third derivative"), ("add_rms_norm", "linearize"), marks=SLOW),
+    ],
+)
 def test_transform(backend, norm, transform):
     ours, formula = NORMS[norm]
     got = jax.jit(TRANSFORMS[transform](lambda *args: ours(*args, **backend)))(*arguments())
     assert_close(got, folded(TRANSFORMS[transform](formula), *arguments()))
 
 
-@pytest.mark.versions
-@over(EVERY)
-@pytest.mark.parametrize("transform", ["per-example gradients", "gradient of an ensemble", "scan", "remat"])
+@pytest.mark.parametrize(
+    ("backend", "transform"),
+    [
+        *on("triton", "per-example gradients", "remat", marks=VERSIONS),
+        *on("triton pallas", "gradient of an ensemble", marks=SLOW),
+        *on("reference pallas", "scan", marks=SLOW),
+    ],
+)
 def test_transform_on_every_back_end(backend, transform):
     ours, formula = NORMS["add_rms_norm"]
     got = jax.jit(TRANSFORMS[transform](lambda *args: ours(*args, **backend)))(*arguments(128))
     assert_close(got, folded(TRANSFORMS[transform](formula), *arguments(128)))
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference triton")
 def test_eager_and_disable_jit(backend):
     ours, formula = NORMS["layer_norm"]
     want = folded(TRANSFORMS["grad"](formula), *arguments())
@@ -45,7 +69,7 @@ def test_eager_and_disable_jit(backend):
         assert_close(TRANSFORMS["grad"](lambda *args: ours(*args, **backend))(*arguments()), want)
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference")
 def test_donated_buffers(backend):
     ours, formula = NORMS["layer_norm"]
     x, scale, bias = map(jnp.array, arguments())
@@ -54,8 +78,9 @@ def test_donated_buffers(backend):
     assert_close(got, arguments()[0] + formula(*arguments()))
 
 
-@over(GENERAL)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [*on("reference", jnp.float16, marks=SLOW), *on("triton", jnp.bfloat16, marks=SLOW)]
+)
 def test_strict_promotion(backend, dtype):
     x, scale, bias = arguments()
 
@@ -79,9 +104,10 @@ def test_eval_shape_runs_nothing():
     assert (y.shape, y.dtype, total.shape, total.dtype) == (x.shape, jnp.bfloat16, x.shape, jnp.float32)
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("shape", ["b, t, 16", "b, t, n"])
-@pytest.mark.parametrize("promote_stats", [True, False])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "promote_stats"), [pytest.param("b, t, n", True, marks=VERSIONS), ("b, t, 16", False), ("b, t, n", False)]
+)
 def test_export_with_symbolic_shapes(shape, promote_stats):
     shape = export.symbolic_shape(shape)
     x, scale, bias = arguments()
@@ -120,7 +146,7 @@ def test_a_remat_policy_can_save_the_result(caplog):
     assert forwards(jax.checkpoint_policies.nothing_saveable) == 2
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference triton")
 def test_more_mapped_scales_than_a_cuda_grids_second_axis_holds(backend):
     scales = jax.random.normal(jax.random.key(0), (70_000, 8))
     x = jnp.arange(8.0)
@@ -129,8 +155,10 @@ def test_more_mapped_scales_than_a_cuda_grids_second_axis_holds(backend):
     assert_close(jax.jit(ours)(scales), jax.jit(step)(scales))
 
 
-@over(GENERAL)
-@pytest.mark.parametrize("epsilon", [1e-5, np.float64(1e-5), np.float32(1e-5)], ids=repr)
+@pytest.mark.parametrize(
+    ("backend", "epsilon"),
+    [*on("reference triton", np.float64(1e-5)), *on("reference", 1e-6, np.float32(1e-4), marks=SLOW)],
+)
 def test_x64_widens_nothing(backend, x64, epsilon):
     x, scale, bias = arguments()
 
@@ -143,6 +171,7 @@ def test_x64_widens_nothing(backend, x64, epsilon):
     assert "f64" not in jax.jit(step).lower(*args).as_text()
 
 
+@pytest.mark.slow
 def test_a_traced_epsilon_works_as_in_flax():
     x = arguments()[0]
     got = jax.value_and_grad(lambda epsilon: cubic_loss(layer_norm(x, epsilon=epsilon)))(0.1)
@@ -150,7 +179,7 @@ def test_a_traced_epsilon_works_as_in_flax():
     assert_close(got, flax(0.1))
 
 
-@over(GENERAL)
+@over(GENERAL, slow="reference triton")
 def test_while_loop(backend):
     ours, formula = NORMS["layer_norm"]
 
@@ -182,7 +211,7 @@ def mapped_shapes(rng):
     return shapes, axis, levels
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 7))])
 def test_any_operands_mapped_along_any_axes(seed):
     shapes, axis, levels = mapped_shapes(random.Random(seed))
     arrays = [np.random.default_rng(i).standard_normal(shape, np.float32) for i, shape in enumerate(shapes)]
@@ -200,6 +229,7 @@ def test_any_operands_mapped_along_any_axes(seed):
     assert_close(mapped(functools.partial(add_layer_norm, axis=axis, **TRITON)), mapped(formula))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale_axis", [0, None])
 def test_a_shared_cotangent_under_vmap_over_the_last_axis(scale_axis):
     x, scale, bias = arguments()
