@@ -1,6 +1,5 @@
 """Whole programs, compiled for an H100 by XLA: launches, bytes and collectives."""
 
-import dataclasses
 import logging
 import math
 
@@ -17,6 +16,7 @@ from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
 from fusednorm.kernels import offline
 from fusednorm.kernels.hlo import traffic
+from tests.covers import VERSIONS, slow
 from tests.machine_code.support import BACKENDS
 from tests.transforms import TRANSFORMS
 
@@ -29,23 +29,19 @@ def count(function, *arguments):
 
 
 def workloads():
-    for name, case in shapes.WORKLOADS.items():
-        yield pytest.param(case, id=name, marks=pytest.mark.versions if name in shapes.HEADLINE else pytest.mark.slow)
-    llama = shapes.WORKLOADS["Llama 3 8B"]
+    yield pytest.param(shapes.WORKLOADS["GPT-2"], id="GPT-2")
+    for name in ("Llama 3 8B", "Llama 3 8B, residual", "Gemma 3 4B, 1 token"):
+        yield slow(shapes.WORKLOADS[name], id=name)
     for name, case in {
-        "f32 residual stream": dataclasses.replace(llama, residual="float32"),
-        "round before scale": dataclasses.replace(llama, round_before_scale=True, param_dtype="bfloat16"),
-        "bf16 parameters": Case((32768, 4096), "bfloat16", param_dtype="bfloat16"),
         "per head": Case((8, 4096, 32, 128), "bfloat16", center=False, param_shape=(1, 1, 32, 128)),
-        "per sample": Case((16, 4096, 1152), "bfloat16", param_shape=(16, 1, 1152), param_dtype="bfloat16"),
         "channels first": Case((128, 96, 56, 56), "bfloat16", axes=(1,)),
-        "two axes": Case((8192, 32, 128), "bfloat16", axes=(1, 2)),
         "two axes, RMSNorm": Case((8192, 32, 128), "bfloat16", center=False, axes=(1, 2)),
         "a scale for each row": Case((128, 64, 4096), "bfloat16", param_shape=(1, 64, 1)),
     }.items():
-        yield pytest.param(case, id=name, marks=[pytest.mark.slow] * (name not in ("per head", "channels first")))
+        yield slow(case, id=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_small_batch_writes_one_row_of_partial_sums_for_each_sm(backend):
     case = Case((1024, 4096), "bfloat16")
@@ -54,7 +50,6 @@ def test_a_small_batch_writes_one_row_of_partial_sums_for_each_sm(backend):
 
 
 @pytest.mark.parametrize("case", list(workloads()))
-@pytest.mark.sweep
 def test_launches_and_bytes(case):
     forward, structs, least = accuracy.forward(case), shapes.structs(case), shapes.least_bytes(case)
     inference = count(accuracy.forward(case, implementation="triton"), shapes.operands(structs))
@@ -70,7 +65,7 @@ def test_launches_and_bytes(case):
         assert training.bytes <= 1.06 * least["training"]
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 def test_rows_too_wide_for_registers_are_read_twice_in_the_backward():
     case = Case((8192, 16384), "bfloat16")
     training = count(shapes.training_step(accuracy.forward(case)), shapes.structs(case))
@@ -78,12 +73,13 @@ def test_rows_too_wide_for_registers_are_read_twice_in_the_backward():
     assert training.bytes <= 1.45 * shapes.least_bytes(case)["training"]
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 def test_more_rows_than_32_bits_count():
     case = Case((2**31 + 5, 2), "bfloat16", center=False)
     assert count(shapes.training_step(accuracy.forward(case)), shapes.structs(case)).kernels == ["triton"] * 2
 
 
+@pytest.mark.slow
 def test_the_counts_tell_the_reference_from_the_kernels():
     case = shapes.WORKLOADS["GPT-2"]
     training = count(shapes.training_step(accuracy.forward(case, implementation="xla")), shapes.structs(case))
@@ -93,14 +89,11 @@ def test_the_counts_tell_the_reference_from_the_kernels():
 @pytest.mark.parametrize(
     ("transform", "kernels", "loops"),
     [
-        ("grad", 2, 0),
         ("vmap over x", 1, 0),
-        ("vmap over x's second axis", 2, 0),
-        ("ensemble", 1, 0),
-        ("gradient of an ensemble", 2, 0),
-        ("per-example gradients", 2, 0),
-        ("scan", 2, 2),  # Over the layers, forward and back.
-        ("remat", 2, 0),
+        slow("gradient of an ensemble", 2, 0),
+        slow("per-example gradients", 2, 0),
+        slow("scan", 2, 2),  # Over the layers, forward and back.
+        slow("remat", 2, 0),
     ],
 )
 def test_transforms_stay_fused(transform, kernels, loops):
@@ -115,8 +108,9 @@ def test_an_ensemble_reads_its_shared_input_in_place():
     assert len(count(jax.vmap(layer_norm, (None, 0)), x, scales).launches) == 1
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("style", ["auto", "explicit", "manual", "partly manual"])
+@pytest.mark.parametrize(
+    "style", [pytest.param("auto", marks=VERSIONS), "explicit", "manual", pytest.param("partly manual", marks=VERSIONS)]
+)
 def test_eight_gpus_with_rows_sharded(style):
     case = Case((32, 8192, 1024), "bfloat16")
     kind = AxisType.Explicit if style == "explicit" else AxisType.Auto

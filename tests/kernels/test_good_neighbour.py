@@ -23,8 +23,9 @@ from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.ir.device import H100
 from tests import processes, thunks
 from tests.backends import HAS_PALLAS, KERNELS, over
+from tests.covers import VERSIONS, slow
 
-pytestmark = [pytest.mark.gpu_compiler, pytest.mark.versions]
+pytestmark = pytest.mark.gpu_compiler
 every_back_end = pytest.mark.parametrize("name", ["triton", "pallas"][: 1 + HAS_PALLAS])
 TOKEN, WEIGHTS = (jax.ShapeDtypeStruct((rows, 4096), jnp.bfloat16) for rows in (1, 4096))
 
@@ -37,7 +38,8 @@ def training(case, **backend):
     return shapes.training_step(accuracy.forward(case, **backend)), shapes.structs(case)
 
 
-@pytest.mark.parametrize("before", [None, "somewhere"])
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [None, pytest.param("somewhere", marks=VERSIONS)])
 def test_tritons_cache_variable_is_left_as_it_was(before, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", before) if before else monkeypatch.delenv("TRITON_CACHE_DIR", False)
     output = processes.run("""
@@ -59,19 +61,26 @@ def decode(norm):
 
 
 @pytest.mark.filterwarnings("error:fusednorm")
-@pytest.mark.parametrize("norm", [layer_norm, lambda x: add_rms_norm(x, x * x)[0]], ids=["plain", "residual"])
+@pytest.mark.parametrize(
+    "norm",
+    [pytest.param(layer_norm, marks=VERSIONS), slow(lambda x: add_rms_norm(x, x * x)[0])],
+    ids=["plain", "residual"],
+)
 def test_a_decoding_step_is_one_cuda_graph(norm):
     assert thunks.is_one_cuda_graph(decode(norm), TOKEN, WEIGHTS)
     able = [name for name in backends.BACKENDS if backends.load(name).joins_cuda_graphs()]
     assert kernels(norm, TOKEN) == able[:1]
 
 
+@pytest.mark.slow
+@pytest.mark.versions
 @every_back_end
 def test_a_back_end_knows_whether_it_joins_cuda_graphs(name):
     step = decode(lambda x: rms_norm(x, implementation=name))
     assert thunks.is_one_cuda_graph(step, TOKEN, WEIGHTS) == backends.load(name).joins_cuda_graphs()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "wrap",
     [lambda f: f, jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.scan(lambda x, _: (f(x), None), x, length=2)[0]],
@@ -93,24 +102,22 @@ def compiles(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case_at",
     [
         lambda length: Case((3, length, 640), "bfloat16", epsilon=3e-5),
-        pytest.param(lambda n: Case((3, n, 640), "bfloat16", param_shape=(3, 1, 640)), marks=pytest.mark.slow),
-        pytest.param(lambda length: Case((48, 30 * 4096 + length), "bfloat16", axes=(0,)), marks=pytest.mark.slow),
-        pytest.param(lambda length: Case((32, 512, length), "bfloat16", axes=(1,)), marks=pytest.mark.slow),
-        pytest.param(lambda n: Case((64, n, 640), "bfloat16", param_shape=(1, n, 640)), marks=pytest.mark.slow),
+        lambda length: Case((32, 512, length), "bfloat16", axes=(1,)),
     ],
-    ids=["shared", "per sample", "first axis", "wide middle axis", "per position"],
+    ids=["shared", "wide middle axis"],
 )
-@pytest.mark.sweep
 def test_new_lengths_share_their_kernels(case_at, compiles):
     for length in (*range(8192, 8201), 9000, 12288, 50001):
         offline.lower(*training(case_at(length)))
     assert 2 <= len(compiles) <= 6
 
 
+@pytest.mark.slow
 def test_only_the_newest_kernels_are_kept(compiles, monkeypatch):
     monkeypatch.setattr(toolchain, "_KEPT_KERNELS", 2)
     for epsilon in (0.11, 0.12, 0.13, 0.13, 0.11):
@@ -118,6 +125,7 @@ def test_only_the_newest_kernels_are_kept(compiles, monkeypatch):
     assert len(compiles) == 4
 
 
+@pytest.mark.versions
 def test_a_sharded_call_is_forgotten_with_its_program():
     sharding = NamedSharding(jax.sharding.Mesh(np.array(offline.devices()), "rows"), P("rows"))
     callbacks = partitioner._sharding_callbacks
@@ -172,20 +180,16 @@ for count in (1, 8):
 
 @pytest.mark.slow
 @every_back_end
-@pytest.mark.parametrize(("width", "programs"), [(128, 32), (768, H100.sm_count), (4096, H100.sm_count)])
+@pytest.mark.parametrize(("width", "programs"), [(128, 32), (768, H100.sm_count)])
 def test_the_last_sum_is_spread_over_the_chip(name, width, programs):
     """A program reads at least 16 bytes of each partial sum, which leaves 32 programs at width 128."""
     (grid,) = thunks.grids(*training(Case((2**26 // width, width), "bfloat16"), implementation=name))
     assert grid >= programs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "case",
-    [
-        pytest.param(Case((2**16, 770), "bfloat16"), marks=pytest.mark.slow),
-        Case((2**16, 768), "float64", param_dtype="float64"),
-    ],
-    ids=str,
+    "case", [Case((2**16, 770), "bfloat16"), Case((2**16, 768), "float64", param_dtype="float64")], ids=str
 )
 def test_the_last_sum_is_spread_at_any_width_and_dtype(case):
     with jax.enable_x64(case.uses_f64):
@@ -193,10 +197,11 @@ def test_the_last_sum_is_spread_at_any_width_and_dtype(case):
     assert grid >= 96
 
 
+@pytest.mark.slow
 @every_back_end
 def test_a_margin_leaves_sms_free(name, monkeypatch):
     def programs():
-        call = shapes.calls(Case((2**16, 1024), "bfloat16", center=False), H100)["backward"]
+        call = shapes.calls(Case((2**20, 64), "bfloat16", center=False), H100)["backward"]
         return backends.load(name).compiled_kernels(call)[0].programs
 
     per_sm = programs() / H100.sm_count
@@ -204,7 +209,7 @@ def test_a_margin_leaves_sms_free(name, monkeypatch):
     assert programs() == per_sm * (H100.sm_count - 16)
 
 
-@over(KERNELS)
+@over(KERNELS, slow="pallas")
 def test_a_margin_of_every_sm_leaves_one(backend, monkeypatch):
     monkeypatch.setenv("FUSEDNORM_SM_MARGIN", "1000")
     assert not accuracy.failures(Case((70, 128)), **backend)

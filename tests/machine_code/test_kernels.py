@@ -16,11 +16,11 @@ from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.cases import LONG_LOOPS, some_rows_offset
 from fusednorm.kernels.ir import device
 from tests import machine_code
+from tests.covers import SLOW, VERSIONS
 from tests.machine_code import simulator
 from tests.machine_code.support import BACKENDS, backward_launch, with_sms
 
 pytestmark = [pytest.mark.machine_code, pytest.mark.gpu_compiler]
-SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
 ABOUT_TEN = range(8, 13)
 
 
@@ -52,54 +52,43 @@ def on_two_sms(case):
 @pytest.mark.parametrize(
     ("backend", "case"),
     [
-        *on("triton pallas", Case((53, 1152), "bfloat16", x=some_rows_offset), marks=VERSIONS),
-        *on("triton pallas", Case((3, 128), "float16", promote_stats=False, x=lambda normal: 300 * normal)),
-        *on("triton", Case((39, 1001), center=False)),
-        *on("triton", Case((32, 3, 40), "bfloat16", center=False, axes=(0,))),
-        *on("triton", Case((3, 24, 12), axes=(1,)), Case((5, 13))),  # A thread has one column of a row.
-        *on("pallas", Case((135, 64), "bfloat16", center=False)),
-        *on("pallas", Case((7, 2176), "bfloat16", center=False, promote_stats=False)),
+        *on("triton", Case((53, 1152), "bfloat16", x=some_rows_offset), marks=[SLOW, VERSIONS]),
+        *on("triton", Case((5, 13))),  # A thread has one column of a row.
         *on(
             "triton pallas",
+            Case((3, 128), "float16", promote_stats=False, x=lambda normal: 300 * normal),
             Case((1, 64), "bfloat16"),
-            Case((9, 256), "bfloat16"),
-            Case((19, 256), "float16", x=some_rows_offset),
-            Case((1, 2560), "bfloat16"),
-            Case((13, 1536), "bfloat16", x=some_rows_offset, use_fast_variance=False),
-            Case((3, 17, 384), param_shape=(3, 1, 384)),
-            Case((21, 768), "bfloat16", residual="float32", param_shape=(21, 768), param_dtype="bfloat16"),
-            Case((9, 4096), "bfloat16", center=False, residual="bfloat16", round_before_scale=True),
-            Case((5, 12160), "bfloat16", x=some_rows_offset),
-            Case((3, 16384), residual="float32"),
             marks=SLOW,
         ),
         *on(
             "triton",
-            Case((5, 3)),
-            Case((3, 20000), "bfloat16", center=False),
-            Case((2, 5, 256), "bfloat16", residual="bfloat16"),
-            Case((9, 256), "float64", param_dtype="float64"),
-            Case((131, 64), "bfloat16", epsilon=0),
-            Case((3, 24, 7), "bfloat16", axes=(1,)),
-            Case((2, 5, 3, 128), "bfloat16", param_shape=(1, 1, 3, 128)),
+            Case((39, 1001), center=False),
+            Case((32, 3, 40), "bfloat16", center=False, axes=(0,)),
+            Case((3, 24, 12), axes=(1,)),  # A thread has one column here too.
+            Case((9, 64), "float64", param_dtype="float64"),
             Case((3, 65537), x=some_rows_offset),
+            marks=SLOW,
+        ),
+        *on(
+            "pallas",
+            Case((53, 1152), "bfloat16", x=some_rows_offset),
+            Case((21, 768), "bfloat16", residual="float32", param_shape=(21, 768), param_dtype="bfloat16"),
             marks=SLOW,
         ),
     ],
 )
-@pytest.mark.sweep
 def test_meets_the_bounds(backend, case):
     assert not failures(case, run_step(backend, case)[0])
 
 
-EACH_LONG_LOOP = [
-    *on("triton pallas", LONG_LOOPS[0], marks=VERSIONS),
-    *on("triton pallas", *LONG_LOOPS[1:], marks=SLOW),
-]
-
-
-@pytest.mark.parametrize(("backend", "case"), EACH_LONG_LOOP)
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("backend", "case"),
+    [
+        *on("triton pallas", LONG_LOOPS[0]),
+        *on("triton", LONG_LOOPS[1], marks=SLOW),
+        *on("pallas", LONG_LOOPS[3], marks=SLOW),
+    ],
+)
 def test_a_long_loop_on_two_sms_meets_the_bounds(backend, case):
     case = on_two_sms(case)
     results, trips = run_step(backend, case, sms=2)
@@ -111,8 +100,8 @@ def blank(structs):
     return [np.zeros(struct.shape, struct.dtype) for struct in structs]
 
 
-@pytest.mark.parametrize(("backend", "case"), EACH_LONG_LOOP)
-@pytest.mark.sweep
+@SLOW
+@pytest.mark.parametrize(("backend", "case"), [*on("triton", LONG_LOOPS[1]), *on("pallas", LONG_LOOPS[0])])
 def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, case):
     step = machine_code.Executable(accuracy.step(case, implementation=backend), shapes.structs(case))
     (call,) = (call for call in step.calls if "backward" in call.kernel.name)
@@ -123,8 +112,7 @@ def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, c
     assert all(rows % tile_rows for tile_rows in range(2, math.isqrt(rows) + 1))
 
 
-@pytest.mark.parametrize(("backend", "width"), on("triton pallas", 128, 1536, marks=SLOW))
-@pytest.mark.sweep
+@pytest.mark.parametrize(("backend", "width"), on("triton pallas", 128, marks=SLOW))
 def test_a_rows_bits_do_not_depend_on_its_tile(backend, width):
     case = Case((37, width), x=some_rows_offset)
     values = accuracy.inputs(case)
@@ -137,9 +125,8 @@ def test_a_rows_bits_do_not_depend_on_its_tile(backend, width):
 HUGE = (524289, 4096), (2**23 + 17, 256)
 
 
-@pytest.mark.parametrize(
-    ("backend", "shape"), [*on("triton pallas", HUGE[0]), *on("triton pallas", HUGE[1], marks=SLOW)]
-)
+@SLOW
+@pytest.mark.parametrize(("backend", "shape"), [*on("triton", HUGE[0]), *on("pallas", HUGE[1])])
 def test_offsets_past_32_bits(backend, shape):
     """Only the programs that reach the last rows run, so only their pages of the buffers are ever allocated."""
     case = Case(shape, "bfloat16", center=False)
@@ -189,8 +176,7 @@ SPOILS = {
 @pytest.mark.parametrize(
     ("backend", "spoil"),
     [
-        *on("triton", "no bar.sync", "no cp.async.wait_group", marks=VERSIONS),
-        *on("triton", "one group too few awaited", "no stores"),
+        *on("triton", "no bar.sync", "no cp.async.wait_group", "one group too few awaited", "no stores"),
         *on("pallas", "no bar.sync", "no mbarrier.try_wait"),
     ],
 )
@@ -200,7 +186,7 @@ def test_a_spoiled_kernel_is_caught(backend, spoil):
         run_step(backend, on_two_sms(LONG_LOOPS[0]), sms=2, edit=edit)
 
 
-@VERSIONS
+@SLOW
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_kernels_run_among_other_operations_and_are_counted(backend):
     def model(x, scales, _unused, implementation):

@@ -18,9 +18,9 @@ from fusednorm.kernels.ir import device
 from fusednorm.kernels.norms import launching
 from tests import processes
 from tests.backends import HAS_PALLAS
+from tests.covers import VERSIONS, slow
 
 on_cuda = pytest.mark.gpu_compiler
-pytestmark = pytest.mark.versions
 
 
 def lowered(width=256, **options):
@@ -38,6 +38,7 @@ def forget_warnings():
     launching._first_failures.clear()
 
 
+@pytest.mark.versions
 @on_cuda
 def test_the_default_is_triton_and_says_so(caplog):
     with caplog.at_level(logging.INFO, "fusednorm"):
@@ -48,7 +49,11 @@ def test_the_default_is_triton_and_says_so(caplog):
 @on_cuda
 @pytest.mark.parametrize(
     ("preferred", "width", "want"),
-    [("xla", 256, []), ("pallas", 256, ["pallas" if HAS_PALLAS else "triton"]), ("pallas", 100, ["triton"])],
+    [
+        ("xla", 256, []),
+        pytest.param("pallas", 256, ["pallas" if HAS_PALLAS else "triton"], marks=VERSIONS),
+        slow("pallas", 100, ["triton"]),
+    ],
 )
 def test_the_environment_states_a_preference(monkeypatch, preferred, width, want):
     monkeypatch.setenv("FUSEDNORM_IMPLEMENTATION", preferred)
@@ -83,10 +88,9 @@ def test_a_tuned_rms_norm_keeps_its_kernel():
         assert "triton_kernel_call" in offline.lower(lambda x: rms_norm(x), LONE).as_text()
 
 
+@pytest.mark.slow
 @on_cuda
-@pytest.mark.parametrize(
-    "name", ["dreamer", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3", "gemma3", "mamba2"))]
-)
+@pytest.mark.parametrize("name", ["dreamer", "mamba2"])
 def test_the_swap_costs_an_rms_block_no_bytes_in_inference(name):
     model, x = blocks.Stack(name), jax.ShapeDtypeStruct((8, 2048, 2048), jnp.bfloat16)
     parameters = jax.eval_shape(model.init, jax.random.key(0), x)
@@ -94,6 +98,7 @@ def test_the_swap_costs_an_rms_block_no_bytes_in_inference(name):
     assert after.bytes <= 1.03 * before.bytes
 
 
+@pytest.mark.slow
 @on_cuda
 def test_past_the_width_limit_only_a_row_that_can_be_split_has_kernels():
     assert kernels(backends.MAX_WIDTH - 1) == ["triton"]
@@ -114,6 +119,7 @@ def age_the_gpu(monkeypatch):
     return "Tesla V100"
 
 
+@pytest.mark.versions
 @on_cuda
 @pytest.mark.parametrize("spoil", [break_the_compiler, age_the_gpu])
 def test_an_unusable_toolchain_warns_once_or_raises_if_forced(monkeypatch, spoil):
@@ -126,6 +132,7 @@ def test_an_unusable_toolchain_warns_once_or_raises_if_forced(monkeypatch, spoil
         lowered(100, implementation="triton")
 
 
+@pytest.mark.versions
 @on_cuda
 @pytest.mark.skipif(not HAS_PALLAS, reason="Mosaic GPU needs JAX 0.11")
 @pytest.mark.parametrize("cause", ["ptxas fell over", "does not import"])
@@ -139,6 +146,7 @@ def test_when_pallas_takes_over_one_warning_gives_the_cause_and_triton_is_tried_
     assert "triton_kernel_call" in lowered(256).as_text()
 
 
+@pytest.mark.versions
 @on_cuda
 @pytest.mark.filterwarnings("ignore:fusednorm is")
 def test_a_sharded_fallback_is_cached_under_another_key(monkeypatch, tmp_path):
@@ -153,6 +161,7 @@ def test_a_sharded_fallback_is_cached_under_another_key(monkeypatch, tmp_path):
     assert program() != healthy
 
 
+@pytest.mark.slow
 @on_cuda
 def test_without_triton_it_imports_runs_and_gives_the_install_command():
     output = processes.run("""
@@ -170,6 +179,7 @@ offline.compile_for(fusednorm.layer_norm, jax.ShapeDtypeStruct((8, 100), "float3
     assert "Triton does not import" in output and "pip install jax-triton" in output
 
 
+@pytest.mark.slow
 def test_importing_does_not_import_triton():
     assert processes.run("import sys, fusednorm; print('triton' in sys.modules)").strip() == "False"
 

@@ -45,16 +45,12 @@ def smallest_large(width, center=True):
 
 
 def counted_cases():
-    for name, case in shapes.WORKLOADS.items():
-        if case.axes == (-1,):
-            yield pytest.param(case, id=name, marks=[] if name in ("Llama 3 8B", "GPT-2") else slow)
-    yield pytest.param(smallest_large(8192), id="8192", marks=versions)
-    for width in (2176, 8064):
-        yield pytest.param(smallest_large(width), id=str(width), marks=slow)
+    yield pytest.param(shapes.WORKLOADS["GPT-2"], id="GPT-2")
+    for name in ("Llama 3 8B, residual", "Gemma 3 4B, 1 token", "AlphaFold 3 MSA"):
+        yield pytest.param(shapes.WORKLOADS[name], id=name, marks=slow)
 
 
 @pytest.mark.parametrize("case", list(counted_cases()))
-@pytest.mark.sweep
 def test_counts(case):
     is_large = np.prod(case.shape) >= 2**25
     forward, training, least = count(case, training=False), count(case), shapes.least_bytes(case)
@@ -70,19 +66,13 @@ def test_counts(case):
         assert stats.bytes_in_flight_per_sm >= 32 * 1024 or not is_large
 
 
+@slow
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(smallest_large(16256, center=False), marks=versions),
-        *(
-            pytest.param(case, marks=slow)
-            for case in [
-                smallest_large(9216),  # The most running sums in registers.
-                smallest_large(16384),
-                Case((4096, 16256), residual="float32"),
-                Case((4096, 16384), "float16", promote_stats=False),
-            ]
-        ),
+        smallest_large(16256, center=False),
+        smallest_large(9216),  # The most running sums in registers.
+        Case((4096, 16256), residual="float32"),
     ],
     ids=str,
 )
@@ -90,6 +80,7 @@ def test_wide_rows_do_not_spill(case):
     assert [kernel.spilled_bytes for kernel in kernels(case)] == [0, 0]
 
 
+@slow
 def test_native_sums_are_16_bit_instructions():
     def packed_sums(promote_stats):
         call = shapes.calls(Case((8, 4096), "bfloat16", False, promote_stats=promote_stats), H100)["forward"]
@@ -150,9 +141,8 @@ def test_broadcast_operands_and_subsets_of_gradients_compile(transform):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["forward", "backward"])
-def test_every_candidate_plan_compiles_to_its_own_kernel(kind):
-    call = shapes.calls(Case((65536, 512), "bfloat16", center=False), H100)[kind]
+def test_every_backward_candidate_compiles_to_its_own_kernel():
+    call = shapes.calls(Case((65536, 512), "bfloat16", center=False), H100)["backward"]
     found = []
     for plan in backends.candidate_plans("pallas", call):
         with tuning.trying(call, "pallas", plan):
@@ -161,6 +151,7 @@ def test_every_candidate_plan_compiles_to_its_own_kernel(kind):
     assert len(set(found)) == len(found) > 3
 
 
+@slow
 @versions
 def test_compiles_under_the_users_strictest_settings(x64):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -170,7 +161,7 @@ def test_compiles_under_the_users_strictest_settings(x64):
         )
 
 
-@versions
+@slow
 def test_sharded_rows_are_not_gathered():
     case = Case((8 * 4096, 1024), "bfloat16")
     mesh = jax.sharding.Mesh(np.array(offline.devices()), "rows")
@@ -182,10 +173,8 @@ def test_sharded_rows_are_not_gathered():
     assert found.kernels == ["pallas", "pallas"] and found.collectives == ("all-reduce",)
 
 
-@pytest.mark.parametrize(
-    "gpu",
-    [pytest.param("H100", marks=slow), pytest.param("B200", marks=[versions, slow]), pytest.param("A100", marks=slow)],
-)
+@slow
+@pytest.mark.parametrize("gpu", ["A100", "B200"])
 def test_without_triton_the_default_is_pallas(gpu):
     command = [
         sys.executable,

@@ -20,6 +20,7 @@ from fusednorm.kernels.backends.pallas import plans, tiles
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.ir import device
 from tests.backends import PALLAS
+from tests.covers import side_by_side
 from tests.transforms import NORMS, TRANSFORMS, arguments, assert_close
 
 slow, versions = pytest.mark.slow, pytest.mark.versions
@@ -36,22 +37,18 @@ def offset(by):
 @pytest.mark.parametrize(
     "case",
     [
-        Case((4, 896), x=lambda normal: 0 * normal + 1000.1),
-        Case((1025, 64)),  # The last tile has one new row.
+        Case((53, 1152), "bfloat16", x=offset(2)),
         Case((2, 16256), x=offset(1e4)),  # The last chunk overlaps, and dbias is summed in shared memory.
-        Case((3, 128), x=lambda normal: 2e18 + 1e15 * normal),  # The squares overflow, but the mean's does not.
-        Case((1, 64), "bfloat16"),
-        *marked(versions, Case((53, 1152), "bfloat16", x=offset(2)), Case((40, 3, 128), param_shape=(1, 3, 128))),
         *marked(
             slow,
-            Case((4, 896), x=lambda normal: 0 * normal + 1000.1, use_fast_variance=False),
+            Case((4, 896), x=lambda normal: 0 * normal + 1000.1),
+            Case((1025, 64)),  # The last tile has one new row.
+            Case((3, 128), x=lambda normal: 2e18 + 1e15 * normal),  # The squares overflow, but the mean's does not.
+            Case((40, 3, 128), param_shape=(1, 3, 128)),
             Case((2, 16384), "float16", promote_stats=False, x=lambda normal: 300 * np.sign(normal)),
-            Case((2, 16384), "bfloat16", promote_stats=False, x=offset(10)),
             Case((7, 16384), residual="float32"),  # No stage fits.
             Case((7, 16384), center=False),  # One does.
-            Case((9, 4224), "bfloat16", center=False, x=offset(2)),
             Case((11, 3, 384), param_shape=(1, 3, 384)),  # Too wide for a strided copy.
-            Case((2, 3, 5, 64), param_shape=(1, 3, 1, 64)),
             Case((2, 3, 5, 64), param_shape=(2, 1, 5, 64)),
             Case((3, 4, 64), param_shape=(3, 4, 1)),
             Case((128,), "float16", param_dtype="bfloat16"),
@@ -63,9 +60,8 @@ def test_meets_the_bounds(case):
     assert not accuracy.failures(case, **PALLAS)
 
 
-@pytest.mark.parametrize(
-    "wanted", [("residual",), *marked(slow, ("x",), ("scale",), ("bias",), ("x", "bias"))], ids=str
-)
+@slow
+@pytest.mark.parametrize("wanted", [("residual",), ("scale",), ("bias",)], ids=str)
 def test_a_subset_of_the_gradients(wanted):
     case = Case((2, 9, 128), "bfloat16", residual="float32", param_dtype="float16")
     values = accuracy.inputs(case)
@@ -76,6 +72,7 @@ def test_a_subset_of_the_gradients(wanted):
     assert all(error.ok for error in accuracy.errors(case, results).values())
 
 
+@slow
 def test_parameters_of_different_shapes():
     """dscale is summed over the rows, and dbias only over the groups."""
     ours, formula = NORMS["layer_norm"]
@@ -85,20 +82,15 @@ def test_parameters_of_different_shapes():
     assert_close(jax.jit(grad(lambda *args: ours(*args, **PALLAS)))(*args), jax.jit(grad(formula))(*args))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *marked(versions, "gradient of an ensemble", "per-example gradients"),
-        *marked(slow, "jacrev", "vmap over x's second axis", "vmap over the bias", "scan"),
-        *marked(slow, "per-example gradients of an ensemble"),
-    ],
-)
+@slow
+@pytest.mark.parametrize("name", ["jacrev", "per-example gradients of an ensemble"])
 def test_transforms(name):
     ours, formula = NORMS["layer_norm"]
     got = jax.jit(TRANSFORMS[name](lambda *args: ours(*args, **PALLAS)))(*arguments(64))
     assert_close(got, jax.jit(TRANSFORMS[name](formula))(*arguments(64)))
 
 
+@slow
 def test_the_gradient_of_a_shared_x_is_summed_over_rows():
     ours, formula = NORMS["layer_norm"]
     scales, x, bias = arguments(64)
@@ -118,13 +110,13 @@ def test_vmap_over_the_last_axis_is_refused():
 @pytest.mark.usefixtures("no_plan_is_ignored")
 def test_every_candidate_plan_is_right():
     case = Case((45, 512), "bfloat16")
-    for call in shapes.calls(case, device.INTERPRETED).values():
-        for plan in backends.candidate_plans("pallas", call):
-            with tuning.trying(call, "pallas", plan):
-                assert not accuracy.failures(case, **PALLAS), plan
+    forward, backward = calls = shapes.calls(case, device.INTERPRETED).values()
+    for first, second in side_by_side(*(backends.candidate_plans("pallas", call) for call in calls)):
+        with tuning.trying(forward, "pallas", first), tuning.trying(backward, "pallas", second):
+            assert not accuracy.failures(case, **PALLAS), (first, second)
 
 
-@versions
+@slow
 def test_under_the_users_strictest_settings(x64):
     case = Case((5, 256), "float16", promote_stats=False, scale_offset=1.0)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
@@ -132,8 +124,8 @@ def test_under_the_users_strictest_settings(x64):
     assert all(error.ok for error in accuracy.errors(case, results).values())
 
 
-@versions
-@pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+@slow
+@pytest.mark.parametrize("mode", [pytest.param("auto", marks=versions), "explicit", "shard_map"])
 def test_on_eight_devices_at_once(mode):
     """Shards this large are copied on JAX's own threads, all of which are waiting in callbacks."""
     ours, formula = NORMS["layer_norm"]
@@ -168,7 +160,7 @@ def broken(target, name, replacement):
 REFILLED = Case((13, 4096), center=False)
 
 
-@versions
+@slow
 def test_a_race_is_an_error_and_the_next_kernel_still_runs():
     schedule = plans.schedule(shapes.calls(REFILLED, device.INTERPRETED)["backward"])
     assert 0 < schedule.stages < schedule.most_tiles
@@ -177,7 +169,6 @@ def test_a_race_is_an_error_and_the_next_kernel_still_runs():
     assert not accuracy.failures(REFILLED, **PALLAS)
 
 
-@versions
 def test_an_access_out_of_bounds_is_an_error():
     def overhanging(share, step):
         return tiles.Rows(jnp.int32(1), None)

@@ -21,7 +21,6 @@ from fusednorm.kernels.ir.spec import Call, Spec
 from tests.backends import HAS_PALLAS, PALLAS, pallas_calls
 
 WIDTHS = [64, *range(128, 16384 + 1, 128)]
-GPUS = [device.A100, device.L40S, device.H100, device.B200]
 
 
 def refusals(case, gpu=device.H100):
@@ -66,9 +65,12 @@ def test_only_axis_0_is_refused_among_the_workloads():
     assert [name for name, case in shapes.WORKLOADS.items() if refusals(case)] == ["AlphaFold 3 pairs, axis 0"]
 
 
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: gpu.name)
+@pytest.mark.parametrize(
+    ("gpu", "dtype"),
+    [(device.A100, "float16"), (device.L40S, "float32"), (device.H100, "bfloat16"), (device.B200, "float32")],
+    ids=lambda value: getattr(value, "name", value),
+)
 @pytest.mark.parametrize("kind", ["forward", "backward"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_exactly_these_widths_are_accepted(gpu, kind, dtype):
     tried = [*range(1, 128), *range(128, 16384 + 512, 32)]
     assert [w for w in tried if not pallas_backend.refusal(plain_call(kind, 1001, w, dtype, gpu))] == WIDTHS

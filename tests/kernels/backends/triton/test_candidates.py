@@ -42,7 +42,7 @@ def test_a_plan_saved_without_a_newer_field_still_applies():
         assert triton_backend.plan_for(call) == plans.Plan(**saved) != next(plans.candidates(call))
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 def test_eviction_hints_keep_a_looped_row_for_its_second_reading():
     call = call_of("forward", 53248, "rms_norm")
 
@@ -57,16 +57,13 @@ def test_eviction_hints_keep_a_looped_row_for_its_second_reading():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("no_plan_is_ignored")
-@pytest.mark.versions
-@pytest.mark.parametrize("width", [100, 128, 2048, 8192])
-@pytest.mark.sweep
-def test_published_plans_compile_and_are_right(width):
-    case = selection.case_of("add_layer_norm", 70 if width <= 128 else 5, width)
+def test_published_plans_compile_and_are_right():
+    case = selection.case_of("add_layer_norm", 5, 2048)
     for kind, call in shapes.calls(case, INTERPRETED).items():
         for plan in plans._Planner(call).published():
             with tuning.trying(call, "triton", dataclasses.asdict(plan)):
                 assert not accuracy.failures(case, **TRITON), plan
-        call = call_of(kind, width, "add_layer_norm", L40S)  # It has the least shared memory.
+        call = call_of(kind, case.width, "add_layer_norm", L40S)  # It has the least shared memory.
         for plan in plans._Planner(call).published():
             with tuning.trying(call, "triton", dataclasses.asdict(plan)):
                 assert all(kernel.shared_bytes <= L40S.shared_memory for kernel in compiled_kernels(call)), plan

@@ -17,6 +17,7 @@ from fusednorm.kernels.backends.triton import interpreter, launches, plans
 from fusednorm.kernels.backends.triton.memory import KernelFault, Memory
 from fusednorm.kernels.ir.device import H100, INTERPRETED
 from tests.backends import TRITON
+from tests.covers import side_by_side
 
 ONE = launches.Scaled(1)
 
@@ -94,7 +95,7 @@ def test_triton_is_left_as_it_was():
     "case", [Case((21, 768), "bfloat16"), Case((1, 26000), "bfloat16"), Case((24, 40), axes=(0,))], ids=str
 )
 def test_every_candidate_plan_is_right(case):
-    for call in shapes.calls(case, INTERPRETED).values():
-        for plan in backends.candidate_plans("triton", call):
-            with tuning.trying(call, "triton", plan):
-                assert not accuracy.failures(case, **TRITON), plan
+    forward, backward = calls = shapes.calls(case, INTERPRETED).values()
+    for first, second in side_by_side(*(backends.candidate_plans("triton", call) for call in calls)):
+        with tuning.trying(forward, "triton", first), tuning.trying(backward, "triton", second):
+            assert not accuracy.failures(case, **TRITON), (first, second)

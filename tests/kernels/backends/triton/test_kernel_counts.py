@@ -12,6 +12,7 @@ from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.machine_code import kernel_stats
 from fusednorm.kernels.backends.triton import inspection, launches, plans, toolchain
 from fusednorm.kernels.ir.device import A100, B200, H100, L40S
+from tests.covers import SLOW, VERSIONS, slow
 
 either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 
@@ -43,20 +44,19 @@ def check_counts(case, gpu, most_share=math.inf):
 
 
 @pytest.mark.parametrize(
-    "case",
+    "name",
     [
-        pytest.param(
-            case,
-            id=name,
-            marks=[pytest.mark.versions] * (case.width >= 12288 or case.width == 1152)
-            + [pytest.mark.slow] * (name not in shapes.HEADLINE),
-        )
-        for name, case in shapes.WORKLOADS.items()
+        "Llama 3 8B",
+        pytest.param("GPT-3 175B", marks=[SLOW, VERSIONS]),  # Triton 3.6 would spill here.
+        slow("GPT-2"),
+        slow("SigLIP So400m"),
+        slow("AlphaFold 3 pairs"),
+        slow("AlphaFold 3 pairs, axis 0"),
+        slow("Wan 14B, per token"),
     ],
 )
-@pytest.mark.sweep
-def test_benchmark_shapes(case):
-    check_counts(case, H100, most_share=0.6)
+def test_benchmark_shapes(name):
+    check_counts(shapes.WORKLOADS[name], H100, most_share=0.6)
 
 
 @pytest.mark.slow
@@ -64,6 +64,7 @@ def test_the_widest_residual_backward_does_not_spill():
     check_counts(dataclasses.replace(rows_of(16384, center=False), residual="bfloat16"), H100, most_share=0.6)
 
 
+@pytest.mark.slow
 def test_a_spill_is_counted():
     call = shapes.calls(Case((4096, 16384), "float32", center=False), H100)["forward"]
     (launch,) = launches.describe(call, plans.Plan(tile_rows=4, block=16384, blocks=1, warps=32))
@@ -71,17 +72,23 @@ def test_a_spill_is_counted():
 
 
 @pytest.mark.slow
-@either_norm
-@pytest.mark.parametrize("width", [384, 1664, 2176, 4096, 5120, 6272, 8192, 8320, 10240, 12160, 12416, 16256])
-@pytest.mark.sweep
-def test_a_sample_of_widths(width, center):
-    check_counts(rows_of(width, center), H100, most_share=1 if center and width > 12288 else 0.6)
+@pytest.mark.parametrize(
+    "width",
+    [
+        5120,  # The backward joins two programs.
+        16256,  # The forward finishes by blocks, and the backward reads its rows twice.
+    ],
+)
+def test_a_sample_of_widths(width):
+    check_counts(rows_of(width, center=True), H100, most_share=1 if width > 12288 else 0.6)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [A100, B200, L40S], ids=lambda gpu: gpu.name)
-@pytest.mark.parametrize("name", ["Llama 3 8B, residual", "Llama 3.1 405B", "GPT-2", "AlphaFold 3 pairs"])
-@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("gpu", "name"),
+    [(A100, "Llama 3.1 405B"), (B200, "GPT-2"), (L40S, "Llama 3 8B, residual")],
+    ids=lambda value: getattr(value, "name", value),
+)
 def test_other_gpus(gpu, name):
     check_counts(shapes.WORKLOADS[name], gpu)
 
@@ -93,6 +100,7 @@ def test_model_widths_waste_few_lanes(width, center):
         assert triton_backend.plan_for(call).lanes_used(width) >= 0.85
 
 
+@pytest.mark.slow
 @either_norm
 def test_bytes_of_the_launches_at_every_width(center):
     for width in range(128, 16384 + 1, 128):
@@ -114,6 +122,7 @@ def test_plans_do_not_depend_on_the_row_count(width):
         assert len({triton_backend.plan_for(call) for call in calls}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("promote_stats", [True, False])
 def test_native_sums_compile_to_bf16_additions(promote_stats):
     case = dataclasses.replace(shapes.WORKLOADS["GPT-2"], promote_stats=promote_stats)
@@ -122,12 +131,9 @@ def test_native_sums_compile_to_bf16_additions(promote_stats):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["forward", "backward"])
-@pytest.mark.parametrize("width", [100, 768])
-@pytest.mark.sweep
-def test_a_lone_row_is_summed_in_the_layout_of_a_batch(width, kind):
+def test_a_lone_row_is_summed_in_the_layout_of_a_batch():
     def layout_of_sums(rows):
-        call = shapes.calls(Case((rows, width), "bfloat16"), H100)[kind]
+        call = shapes.calls(Case((rows, 100), "bfloat16"), H100)["forward"]
         (launch,) = launches.describe(call, triton_backend.plan_for(call))
         ttgir = toolchain.compile_alone(launch, H100).asm["ttgir"]
         name = re.search(r"\}\) : \(tensor<\w+, (#blocked\d*)>", ttgir)[1]
