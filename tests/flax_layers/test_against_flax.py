@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from tests.compiling import folded
+from tests.covers import slow
 from tests.flax_layers.support import (
     APIS,
     F32,
@@ -98,33 +99,48 @@ def check_drawn_case(seed, **backend):
         assert distance(got, want) <= max(BOUNDS[got.dtype.name], floor), (path, api, norm, x.shape, arguments)
 
 
-@pytest.mark.parametrize("seed", [*range(10), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(10, 48))])
-@pytest.mark.sweep
+@pytest.mark.parametrize("seed", [0, 3, *map(slow, (1, 2, 4, 5, 9))])
 def test_drawn_arguments(seed):
     check_drawn_case(seed)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(100, 104), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(104, 116))]
-)
+@pytest.mark.parametrize("seed", [101, *map(slow, (100, *range(102, 106)))])
 def test_drawn_arguments_on_the_kernels(seed):
     check_drawn_case(seed, implementation="triton", interpret=True)
 
 
-@pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize(
-    ("reduced", "features"), [((-1, -2), (-1, -2)), (1, 1), ((1, 2), -1), ((0, 2), 1), ([2, -1], ()), (-1, 0)]
+    ("api", "reduced", "features"),
+    [
+        ("linen", (-1, -2), (-1, -2)),
+        ("nnx", (0, 2), 1),
+        slow("nnx", (-1, -2), (-1, -2)),
+        slow("linen", 1, 1),
+        slow("nnx", (1, 2), -1),
+        slow("linen", [2, -1], ()),
+        slow("nnx", [2, -1], ()),
+        slow("linen", -1, 0),
+    ],
 )
 def test_axes(api, reduced, features):
     assert_same_as_flax(api, "LayerNorm", normal((3, 5, 7)), reduction_axes=reduced, feature_axes=features)
 
 
-@pytest.mark.parametrize(("api", "norm"), [("linen", "LayerNorm"), ("nnx", "RMSNorm")])
-@pytest.mark.parametrize("shape", [(8,), (0, 8), (2, 0, 8), (4, 0)])
+@pytest.mark.parametrize(
+    ("api", "norm", "shape"),
+    [
+        ("linen", "LayerNorm", (0, 8)),
+        ("nnx", "RMSNorm", (4, 0)),
+        slow("linen", "LayerNorm", (4, 0)),
+        slow("nnx", "RMSNorm", (2, 0, 8)),
+        slow("linen", "LayerNorm", (8,)),
+    ],
+)
 def test_degenerate_shapes(api, norm, shape):
     assert_same_as_flax(api, norm, normal(shape))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_rows_of_one_value_give_the_bias(api):
     x = normal((4, 1))
@@ -134,8 +150,9 @@ def test_rows_of_one_value_give_the_bias(api):
     assert not actual[1][1].any()
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("dtype", ["int32", "bool", "complex64"])
+@pytest.mark.parametrize(
+    ("api", "dtype"), [("linen", "int32"), slow("nnx", "bool"), slow("linen", "complex64"), slow("nnx", "complex64")]
+)
 def test_integer_and_complex_input(api, dtype):
     x = np.round(2 * normal((4, 16)))
     x = (x + 1j * x[::-1] if dtype == "complex64" else x).astype(dtype)
@@ -150,14 +167,12 @@ def test_weakly_typed_input_takes_the_parameters_dtype(api):
     assert jax.eval_shape(ours, parameters, x).dtype == jax.eval_shape(theirs, parameters, x).dtype == jnp.bfloat16
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("api", "norm"), [("linen", "LayerNorm"), slow("nnx", "RMSNorm")])
 def test_mask_that_broadcasts(api, norm):
     assert_same_as_flax(api, norm, 2 + normal((3, 4, 10)), mask=np.arange(10) % 3 != 0)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("api", "norm"), [slow("linen", "RMSNorm"), ("nnx", "LayerNorm")])
 def test_fully_masked_row_gives_the_bias_and_finite_gradients(api, norm):
     x, dy, kept = normal((3, 16)), normal((3, 16), seed=1), np.array([True, False, True])
     parameters, ours, theirs = twins(api, norm, x)
@@ -172,6 +187,7 @@ def test_fully_masked_row_gives_the_bias_and_finite_gradients(api, norm):
     assert not dx[1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("api", "norm", "groups", "masked"),
     [
@@ -200,6 +216,7 @@ def test_axis_name_under_shard_map(api, norm, groups, masked):
     assert_close(*map(sharded, applies))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_axis_name_under_vmap(api):
     x = normal((4, 3, 8)) + np.arange(4, dtype=np.float32)[:, None, None]

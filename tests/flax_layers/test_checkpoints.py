@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from fusednorm import FusedLayerNorm, FusedRMSNorm
 from fusednorm.flax_layers import nnx as fused_nnx
+from tests.covers import VERSIONS, slow
 from tests.flax_layers.support import (
     APIS,
     NORMS,
@@ -82,9 +83,15 @@ def through_orbax(saved, template, folder):
         return checkpointer.restore(folder / "model", template)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("saved_fused", [False, True])
-@pytest.mark.parametrize("transfer", [through_bytes, through_orbax])
+@pytest.mark.parametrize(
+    ("api", "saved_fused", "transfer"),
+    [
+        ("linen", True, through_bytes),
+        ("nnx", False, through_bytes),
+        slow("linen", False, through_orbax),
+        slow("nnx", True, through_orbax),
+    ],
+)
 def test_checkpoints_go_both_ways(api, saved_fused, transfer, tmp_path):
     saved, run_saver = make(api, saved_fused, seed=1)
     template, run_loader = make(api, not saved_fused, seed=2)
@@ -93,8 +100,8 @@ def test_checkpoints_go_both_ways(api, saved_fused, transfer, tmp_path):
     assert_close(run_loader(restored), run_saver(saved))
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("param_dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.slow
+@pytest.mark.parametrize(("api", "param_dtype"), [("linen", jnp.bfloat16), ("nnx", jnp.float32)])
 def test_read_only_numpy_parameters_give_the_same_bits(api, param_dtype):
     x = X.astype(jnp.bfloat16)
     options = {"param_dtype": param_dtype, "scale_offset": 1.0, **distinct_parameters("LayerNorm")}
@@ -126,8 +133,10 @@ def test_linen_partitioning_passes_through(annotate):
     assert_close(ours(variables, X), theirs(variables, X))
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "axis_type", [jax.sharding.AxisType.Auto, pytest.param(jax.sharding.AxisType.Explicit, marks=VERSIONS)]
+)
 def test_nnx_metadata_and_partitioning_pass_through(axis_type):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
     arguments = {

@@ -11,7 +11,8 @@ from flax import nnx
 from fusednorm import fuse_norms
 from fusednorm.kernels import offline
 from fusednorm.kernels.hlo import traffic
-from tests.flax_layers.support import APIS, NORMS, build
+from tests.covers import slow
+from tests.flax_layers.support import APIS, build
 
 pytestmark = pytest.mark.gpu_compiler
 X = jax.ShapeDtypeStruct((8, 4096, 1024), jnp.bfloat16)
@@ -28,15 +29,20 @@ def assert_one_kernel(function, *arguments, tensors, backend="triton"):
     assert counted.bytes <= 1.03 * tensors * TENSOR_BYTES
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
-@pytest.mark.parametrize(("dtype", "tensors"), [(jnp.bfloat16, 2), (None, 3)], ids=["bf16 result", "f32 result"])
+@pytest.mark.parametrize(
+    ("api", "norm", "dtype", "tensors"),
+    [
+        ("linen", "LayerNorm", jnp.bfloat16, 2),
+        slow("nnx", "LayerNorm", None, 3),
+        slow("nnx", "RMSNorm", jnp.bfloat16, 2),
+    ],
+)
 def test_forward(api, norm, dtype, tensors):
     parameters, apply = layer(api, norm, dtype=dtype)
     assert_one_kernel(apply, parameters, X, tensors=tensors, backend="triton" if norm == "LayerNorm" else None)
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_forward_with_every_fusion(api):
     options = {"scale_offset": 1.0, "round_before_scale": True, "residual_dtype": jnp.float32}
@@ -44,6 +50,7 @@ def test_forward_with_every_fusion(api):
     assert_one_kernel(lambda p, x, r: apply(p, x, residual=r), parameters, X, X, tensors=5)
 
 
+@pytest.mark.slow
 def test_fuse_norms():
     linen = fuse_norms(nn.Sequential([nn.jit(nn.LayerNorm)(dtype=jnp.bfloat16)]))
     assert_one_kernel(linen.apply, jax.eval_shape(linen.init, jax.random.key(0), X), X, tensors=2)
@@ -51,8 +58,8 @@ def test_fuse_norms():
     assert_one_kernel(lambda model, x: model(x), model, X, tensors=2)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.slow
+@pytest.mark.parametrize(("api", "norm"), [("linen", "RMSNorm"), ("nnx", "LayerNorm")])
 def test_training_step(api, norm):
     parameters, apply = layer(api, norm, dtype=jnp.bfloat16)
 

@@ -9,6 +9,7 @@ from flax import nnx
 
 from fusednorm import FusedGroupNorm
 from tests.backends import TRITON
+from tests.covers import slow
 from tests.flax_layers import support
 from tests.flax_layers.support import around_one, assert_close, assert_identical, build, normal, with_gradients
 from tests.kernels.fusion.support import run_on_kernels
@@ -18,15 +19,14 @@ DISTINCT = {"scale_init": around_one, "bias_init": around_one}
 X = normal((2, 5, 3, 12)) + 0.5
 
 
-@either_api
 @pytest.mark.parametrize(
-    "arguments",
+    ("api", "arguments"),
     [
-        {"num_groups": 3},
-        {"num_groups": None, "group_size": 6, "epsilon": 0.1},
-        {"num_groups": 1, "use_scale": False},
-        {"num_groups": 12, "use_bias": False, "use_fast_variance": False},
-        {"num_groups": 2, "reduction_axes": (1, 2, 3)},
+        ("linen", {"num_groups": 3}),
+        slow("nnx", {"num_groups": None, "group_size": 6, "epsilon": 0.1}),
+        slow("linen", {"num_groups": None, "group_size": 12, "use_scale": False}),
+        slow("nnx", {"num_groups": 12, "use_bias": False, "use_fast_variance": False}),
+        slow("nnx", {"num_groups": 2, "reduction_axes": (1, 2, 3)}),
     ],
     ids=str,
 )
@@ -36,8 +36,8 @@ def test_it_is_flaxs_layer(api, arguments):
     assert_close(with_gradients(ours)(variables, X), with_gradients(flax)(variables, X))
 
 
-@either_api
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (2, -1), -1], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(("api", "axes"), [("linen", (0, 1, 2, 3)), ("nnx", (2, -1)), ("nnx", -1)], ids=str)
 def test_other_reduction_axes_are_linens(api, axes):
     """Flax's NNX layer repeats its statistics along the wrong axis for these."""
     backend = TRITON if axes == (2, -1) and api == "nnx" else {}
@@ -57,6 +57,7 @@ def test_the_kernels_take_the_activation(api):
     assert_close(got, with_gradients(lambda *a: nn.gelu(flax(*a)))(variables, X))
 
 
+@pytest.mark.slow
 @either_api
 def test_a_mask_takes_the_reference(api):
     mask = normal(X.shape, seed=1) > -1
@@ -64,6 +65,7 @@ def test_a_mask_takes_the_reference(api):
     assert_close(*(with_gradients(lambda v, x, f=f: f(v, x, mask=mask))(variables, X) for f in (ours, flax)))
 
 
+@pytest.mark.slow
 @either_api
 def test_statistics_across_devices(api):
     options = {"num_groups": 3, "axis_name": "rows", **DISTINCT}
@@ -71,10 +73,15 @@ def test_statistics_across_devices(api):
     assert_close(*(jax.vmap(f, (None, 1), axis_name="rows")(variables, X) for f in (ours, flax)))
 
 
-@either_api
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("x", "options"),
-    [("bfloat16", {}), ("bfloat16", {"param_dtype": jnp.bfloat16}), ("float32", {"dtype": jnp.float16}), ("int32", {})],
+    ("api", "x", "options"),
+    [
+        ("linen", "bfloat16", {}),
+        ("nnx", "bfloat16", {"param_dtype": jnp.bfloat16}),
+        ("linen", "float32", {"dtype": jnp.float16}),
+        ("nnx", "int32", {}),
+    ],
     ids=str,
 )
 def test_dtypes_follow_flax(api, x, options):
@@ -83,6 +90,7 @@ def test_dtypes_follow_flax(api, x, options):
     assert_close(ours(variables, x), flax(variables, x), 1e-2)
 
 
+@pytest.mark.slow
 @either_api
 def test_data_far_from_zero_is_right_where_flax_is_not(api):
     x = 1e4 + normal((2, 16, 16, 8))

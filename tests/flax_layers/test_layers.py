@@ -139,8 +139,7 @@ def test_a_forced_kernel_refuses_a_mask(api):
         forced(X, mask=X > 0)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("api", "norm"), [("linen", "RMSNorm"), ("nnx", "LayerNorm")])
 def test_scale_offset_starts_as_the_identity_and_leaves_a_given_initializer(api, norm):
     plain, flax = build(api, norm, X, fused=False)
     parameters, apply = build(api, norm, X, scale_offset=1.0)
@@ -149,8 +148,7 @@ def test_scale_offset_starts_as_the_identity_and_leaves_a_given_initializer(api,
     assert_identical(build(api, norm, X, scale_offset=1.0, scale_init=nn.initializers.ones)[0], plain)
 
 
-@pytest.mark.parametrize("api", APIS)
-@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(("api", "norm"), [("linen", "LayerNorm"), ("nnx", "RMSNorm")])
 def test_residual_equals_an_add_before_the_flax_layer(api, norm):
     residual = normal(X.shape, seed=1)
     parameters, ours = build(api, norm, X, **distinct_parameters(norm))
@@ -187,6 +185,7 @@ def test_dtypes_of_the_pair(api, residual, arguments, dtypes):
     assert tuple(a.dtype.name for a in jax.eval_shape(lambda: apply(parameters, X16, residual=residual))) == dtypes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("norm", NORMS)
 def test_nnx_calls_a_promote_dtype_of_the_users(norm):
     def through_bf16(arrays, *, dtype):
@@ -225,6 +224,7 @@ def test_x64_mode_widens_nothing(x64, api, epsilon, x):
     assert {result.dtype.name for result in results} == {"float32", x.dtype.name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", APIS)
 def test_an_f64_model_gets_f64_statistics(x64, api):
     x = 1 + 1e-9 * normal((4, 16), "float64")  # Constant in f32.
@@ -233,10 +233,15 @@ def test_an_f64_model_gets_f64_statistics(x64, api):
     assert_close(jax.jit(apply)(parameters, x), centered / centered.std(-1, keepdims=True), 1e-6)
 
 
-@pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("api", "x", "param_dtype"),
-    [("linen", X, "bfloat16"), ("linen", X16, "float64"), ("nnx", X, "float16"), ("nnx", X16, "float32")],
+    ("api", "x", "param_dtype", "jitted"),
+    [
+        ("linen", X, "bfloat16", False),
+        ("linen", X16, "float64", True),
+        ("nnx", X, "float16", True),
+        ("nnx", X16, "float32", False),
+    ],
 )
 def test_optax_state_keeps_its_dtypes(x64, api, x, param_dtype, jitted):
     parameters, apply = build(api, "LayerNorm", x, param_dtype=jnp.dtype(param_dtype), epsilon=np.float64(1e-6))

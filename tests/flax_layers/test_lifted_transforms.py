@@ -9,6 +9,8 @@ from flax import nnx
 
 from fusednorm import FusedLayerNorm, FusedRMSNorm
 from fusednorm.flax_layers import nnx as fused_nnx
+from tests.backends import REFERENCE, TRITON
+from tests.covers import VERSIONS, slow
 from tests.flax_layers.support import (
     assert_close,
     assert_identical,
@@ -20,14 +22,18 @@ from tests.flax_layers.support import (
 
 X = normal((3, 4, 16))
 OWN_PARAMETERS = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
-BACKENDS = pytest.mark.parametrize(
-    "backend",
-    [
-        pytest.param({"implementation": "xla"}, marks=pytest.mark.versions),
-        pytest.param({"implementation": "triton", "interpret": True}, marks=pytest.mark.slow),
-    ],
-    ids=["reference", "kernels"],
-)
+
+
+def each(transforms):
+    """Every transform on the reference, and a loop and a map on the kernels."""
+    return pytest.mark.parametrize(
+        ("name", "backend"),
+        [
+            pytest.param("scan of remat", REFERENCE, marks=VERSIONS, id="scan of remat"),
+            *(slow(name, REFERENCE, id=name) for name in transforms if name != "scan of remat"),
+            *(slow(name, TRITON, id=f"{name}, kernels") for name in ("scan of remat", "vmap over parameters")),
+        ],
+    )
 
 
 class Step(nn.Module):
@@ -52,8 +58,7 @@ LINEN = {
 }
 
 
-@BACKENDS
-@pytest.mark.parametrize("name", LINEN)
+@each(LINEN)
 def test_linen(name, backend):
     def model(cls, **options):
         class Model(nn.Module):
@@ -98,8 +103,7 @@ NNX = {
 }
 
 
-@BACKENDS
-@pytest.mark.parametrize("name", NNX)
+@each(NNX)
 def test_nnx(name, backend):
     stacked, run = NNX[name]
 

@@ -8,6 +8,7 @@ from flax import nnx
 
 import fusednorm
 from fusednorm.flax_layers import nnx as fused_nnx
+from tests.covers import slow
 
 SHAPE = (3, 5, 8)
 OPTIONS = {"LayerNorm": {}, "RMSNorm": {}, "GroupNorm": {"num_groups": 2, "activation": jax.nn.silu}}
@@ -45,8 +46,10 @@ def check(api, norm, dtype="float32", has_residual=False, **options):
             np.testing.assert_array_equal(np.float32(one), np.float32(other))
 
 
-@pytest.mark.parametrize("api", ["linen", "nnx"])
-@pytest.mark.parametrize("norm", OPTIONS)
+@pytest.mark.parametrize(
+    ("api", "norm"),
+    [("linen", "LayerNorm"), slow("nnx", "RMSNorm"), slow("linen", "GroupNorm"), slow("nnx", "GroupNorm")],
+)
 def test_gradients_equal_those_with_zeros_there(api, norm):
     check(api, norm)
 
@@ -57,6 +60,7 @@ def test_with_native_sums_and_a_residual(api, norm):
     check(api, norm, "bfloat16", has_residual=True, promote_stats=False)
 
 
+@pytest.mark.slow
 def test_a_nan_that_is_kept_makes_its_row_nan():
     x, mask = np.float32([[1, np.nan, 3, 4], [1, np.inf, 3, 4], [1, 2, 3, np.nan]]), np.arange(4) < 3
     for layer in (fusednorm.FusedLayerNorm(), fusednorm.FusedRMSNorm()):

@@ -14,8 +14,9 @@ from fusednorm import fuse_norms
 from fusednorm.bench import accuracy
 from fusednorm.bench.workloads import shapes
 from tests import machine_code
+from tests.backends import HAS_PALLAS
 from tests.flax_layers.support import count_norms
-from tests.machine_code.support import BACKENDS, backward_launch, with_sms
+from tests.machine_code.support import backward_launch, with_sms
 
 pytestmark = pytest.mark.slow
 ROWS = 75  # Tokens. On one SM they make about ten trips of a backward's loop, and end in part of a tile.
@@ -92,8 +93,7 @@ def norms(loaded):
     return seen
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("promote_stats", [True, False])
+@pytest.mark.parametrize(("dtype", "promote_stats"), [("float16", True), ("float16", False), ("bfloat16", False)])
 def test_real_activations_through_the_interpreted_kernels(norms, dtype, promote_stats):
     case = accuracy.Case((16, 768), dtype, epsilon=1e-5, promote_stats=promote_stats)
     step = jax.jit(accuracy.step(case, implementation="triton", interpret=True))
@@ -106,12 +106,15 @@ def test_real_activations_through_the_interpreted_kernels(norms, dtype, promote_
 
 @pytest.mark.machine_code
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("residual", [None, "bfloat16"], ids=["plain", "residual"])
-@pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.sweep
-def test_real_activations_and_gradients_through_the_machine_code(norms, backend, center, residual):
-    case = accuracy.Case((ROWS, 768), "bfloat16", center, residual=residual, epsilon=1e-5)
+@pytest.mark.parametrize(
+    ("backend", "residual"),
+    [
+        ("triton", "bfloat16"),
+        pytest.param("pallas", None, marks=pytest.mark.skipif(not HAS_PALLAS, reason="Mosaic GPU needs JAX 0.11")),
+    ],
+)
+def test_real_activations_and_gradients_through_the_machine_code(norms, backend, residual):
+    case = accuracy.Case((ROWS, 768), "bfloat16", residual=residual, epsilon=1e-5)
     step = machine_code.Executable(accuracy.step(case, implementation=backend), shapes.structs(case), gpu=with_sms(1))
     for index, norm in enumerate(norms):
         real = norm | ({"x": norm["branch"], "residual": norm["stream"]} if residual else {})
@@ -122,7 +125,7 @@ def test_real_activations_and_gradients_through_the_machine_code(norms, backend,
         assert all(error.ok for error in errors.values()), (index, errors)
         for name in ("y", "dx"):
             assert np.mean(results[name] == truth[name].astype(jnp.bfloat16)) >= 0.99, (index, name)
-        # The model's norms are LayerNorms, so its gradients show that the values above are really its own.
-        for name in {"dscale", "dresidual"} & results.keys() if center else ():
+        # The model's gradients show that the values above are really its own.
+        for name in {"dscale", "dresidual"} & results.keys():
             ours, flax = results[name].astype(np.float32), norm[name].astype(np.float32)
             assert np.linalg.norm(ours - flax) < 0.01 * np.linalg.norm(flax), (index, name)

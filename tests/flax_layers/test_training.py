@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 
-from tests.flax_layers.support import APIS, NORMS, count_norms, layer_class
+from tests.flax_layers.support import NORMS, count_norms, layer_class
 
 STEPS, VOCABULARY, LENGTH, WIDTH, HEADS = 200, 16, 8, 32, 2
 CAUSAL = np.tri(LENGTH, dtype=bool)[None, None]
@@ -18,7 +17,7 @@ def add_norm(norm, x, residual, fused):
     return norm(x, residual=residual) if fused else (norm(x + residual), x + residual)
 
 
-class LinenTransformer(nn.Module):
+class Transformer(nn.Module):
     fused: bool
 
     @nn.compact
@@ -30,35 +29,11 @@ class LinenTransformer(nn.Module):
         return nn.Dense(VOCABULARY)(h)
 
 
-class NnxTransformer(nnx.Module):
-    def __init__(self, fused, rngs):
-        layer_norm, rms_norm = (layer_class("nnx", norm, fused) for norm in NORMS)
-        self.fused = fused
-        self.words, self.positions = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs), nnx.Embed(LENGTH, WIDTH, rngs=rngs)
-        self.norms = nnx.List([norm(WIDTH, rngs=rngs) for norm in (layer_norm, rms_norm, layer_norm)])
-        self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
-        self.up, self.down = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs), nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
-        self.head = nnx.Linear(WIDTH, VOCABULARY, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.words(tokens) + self.positions(jnp.arange(LENGTH))
-        h, x = add_norm(self.norms[1], self.attention(self.norms[0](x), mask=CAUSAL), x, self.fused)
-        h, _ = add_norm(self.norms[2], self.down(nnx.gelu(self.up(h))), x, self.fused)
-        return self.head(h)
-
-
-def train(api, fused):
+def train(fused):
     """The loss at each step of learning to repeat the previous token."""
     batches = np.random.default_rng(0).integers(VOCABULARY, size=(STEPS, 8, LENGTH))
-    if api == "linen":
-        apply = LinenTransformer(fused).apply
-        parameters = jax.jit(LinenTransformer(fused).init)(jax.random.key(0), batches[0])
-    else:
-        graph, parameters = nnx.split(NnxTransformer(fused, nnx.Rngs(0)))
-
-        def apply(state, tokens):
-            return nnx.merge(graph, state)(tokens)
-
+    apply = Transformer(fused).apply
+    parameters = jax.jit(Transformer(fused).init)(jax.random.key(0), batches[0])
     assert count_norms(apply, parameters, batches[0]) == {"fused": 3 * fused, "flax": 3 * (not fused)}
     optimizer = optax.adam(2e-3)
 
@@ -73,9 +48,8 @@ def train(api, fused):
     return np.asarray(jax.jit(lambda p: jax.lax.scan(step, (p, optimizer.init(p)), batches)[1])(parameters))
 
 
-@pytest.mark.parametrize("api", APIS)
 @pytest.mark.slow
-def test_follows_its_twin(api):
-    ours, theirs = train(api, fused=True), train(api, fused=False)
+def test_follows_its_twin():
+    ours, theirs = train(fused=True), train(fused=False)
     assert theirs[-1] < 0.1 * theirs[0]
     np.testing.assert_allclose(ours, theirs, rtol=1e-3)

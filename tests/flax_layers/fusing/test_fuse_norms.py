@@ -74,6 +74,7 @@ class Coder(nn.Module):
 CODER = Coder(nn.Sequential([Block()]))
 
 
+@pytest.mark.slow
 def test_linen_keeps_parameters_values_and_gradients():
     model = fuse_norms(CODER)
     variables = CODER.init(KEY, X)
@@ -99,7 +100,6 @@ WAYS_IN = {
 }
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("way", WAYS_IN)
 def test_linen_from_any_method(way):
     count, run = WAYS_IN[way]
@@ -181,7 +181,6 @@ TRANSFORMED = {
 }
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("fused_first", [False, True])
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_linen_under_transforms_in_either_order(name, fused_first):
@@ -192,6 +191,7 @@ def test_linen_under_transforms_in_either_order(name, fused_first):
     assert abstract_variables(fuse_norms(original)) == abstract_variables(original)
 
 
+@pytest.mark.slow
 def test_linen_scan_gives_the_same_gradients():
     original = scanned()
     variables = jax.jit(original.init)(KEY, X)
@@ -224,6 +224,7 @@ def test_nothing_leaks_to_other_threads_or_past_an_error():
     assert norms_in(Block()) == unfused(2)
 
 
+@pytest.mark.slow
 def test_linen_masks_intermediates_and_interceptors_still_work():
     def double_norms(proceed, args, kwargs, context):
         result = proceed(*args, **kwargs)
@@ -296,7 +297,7 @@ def nnx_gradients(model):
     return with_gradients(lambda state, x: nnx.merge(graph, state)(x))(state, X)
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 def test_nnx_keeps_state_values_and_gradients():
     original = NnxModel(nnx.Rngs(0))
     model = fuse_norms(original)

@@ -28,7 +28,6 @@ KEY = jax.random.key(0)
 MODULES = {"linen": nn, "nnx": nnx}
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize("norm", NORMS)
 @pytest.mark.parametrize("api", APIS)
 def test_a_rebound_name_changes_nothing(api, norm, monkeypatch):
@@ -112,7 +111,7 @@ WAYS_IN = {
 }
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS_IN.values(), ids=WAYS_IN)
 def test_a_wrapped_init_still_runs(way):
     model = Configured(width=4)
