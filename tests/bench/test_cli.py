@@ -47,6 +47,7 @@ def test_a_bad_flag_gets_one_line(command, message, capsys, tmp_path, monkeypatc
     assert line.startswith("fusednorm-bench: error: ") and message in line
 
 
+@pytest.mark.slow
 def test_no_arguments_checks_and_then_times(bench, scripted, tmp_path):
     run = bench("--budget 1e-9")
     assert run.status == 1 and "Nothing was measured" in run.out and run.document["complete"]
@@ -57,6 +58,7 @@ def test_no_arguments_checks_and_then_times(bench, scripted, tmp_path):
     assert results.load(tmp_path / "results.json") == run.document
 
 
+@pytest.mark.slow
 def test_no_arguments_passes_once_something_is_timed(bench, scripted, monkeypatch):
     chosen = Selection(((2, 128),), ("rms_norm",), modes=("default",), implementations=("default",))
     monkeypatch.setattr(flags, "selected", lambda options: chosen)
@@ -64,6 +66,7 @@ def test_no_arguments_passes_once_something_is_timed(bench, scripted, monkeypatc
     assert run.status == 0 and run.rows("check", status="ok") and run.rows("time", status="ok")
 
 
+@pytest.mark.slow
 def test_no_arguments_on_a_gpu_enters_every_contestant(bench, gpu, scripted):
     run = bench("--budget 1e-9")
     expected = {*time_norms.BASELINES, *backends.BACKENDS, *time_norms.PEERS}

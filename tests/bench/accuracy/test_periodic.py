@@ -67,6 +67,7 @@ def test_timed_inputs_are_distinct_and_do_not_repeat():
     assert len({values["dy"].unsafe_buffer_pointer() for values in timed}) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_compiler
 @pytest.mark.parametrize("case", check.PAST_INT32, ids=str)
 def test_huge_cases_need_no_large_array_beyond_their_own(case):

@@ -39,6 +39,7 @@ def test_a_kernel_that_does_not_compile_fails_the_run(bench, scripted):
     assert "ptxas gave up" in run.rows("check", status="failed")[0]["note"]
 
 
+@pytest.mark.slow
 def test_a_back_end_that_was_asked_for_must_run(bench, scripted):
     scripted["pallas"].reason = "it takes no such width"
     assert bench(f"check {SMALL}").status == 0
@@ -65,6 +66,7 @@ def test_a_gpu_checks_the_huge_cases_whatever_the_budget(bench, gpu, monkeypatch
     assert {row["note"] for row in others if row["status"] != "ok"} == {"out of time; give a larger --budget"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "checked"), [(device.H100, ["triton", "pallas"]), (device.INTERPRETED, [])])
 def test_only_a_real_gpu_checks_the_long_loops_and_whatever_the_budget(bench, gpu, monkeypatch, target, checked):
     monkeypatch.setattr(machine, "detect", lambda: dataclasses.replace(gpu, gpu=target))
@@ -75,6 +77,7 @@ def test_only_a_real_gpu_checks_the_long_loops_and_whatever_the_budget(bench, gp
     ]
 
 
+@pytest.mark.slow
 def test_compiling_ahead_keeps_each_case_with_its_result(bench, gpu, monkeypatch):
     monkeypatch.setattr(machine, "detect", lambda: dataclasses.replace(gpu, gpu=device.H100))
     monkeypatch.setattr(check.os, "cpu_count", lambda: 4)
@@ -82,6 +85,7 @@ def test_compiling_ahead_keeps_each_case_with_its_result(bench, gpu, monkeypatch
     assert [row["errors"]["y"]["bound"] for row in run.rows("check", status="ok")] == [1e-5, 1e-12] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["check", "time", "tune"])
 def test_a_lost_device_stops_the_run_and_names_the_culprit(command, bench, gpu, scripted, monkeypatch):
     def fault(*_):

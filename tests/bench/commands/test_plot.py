@@ -34,6 +34,7 @@ def test_draws_bandwidth_against_width_under_the_roof(file):
     assert curves(file, shapes=((1, 512),)) == {"fusednorm xla": [[512, 1]]}
 
 
+@pytest.mark.slow
 def test_draws_what_time_saved(bench, tmp_path):
     bench("time --shape 4x128 --operation rms_norm --implementation flax")
     assert bench("plot").status == 0
@@ -81,6 +82,7 @@ def test_deeply_nested_json_gets_one_line(file, capsys):
     assert "nested too deeply" in line
 
 
+@pytest.mark.slow
 def test_a_format_that_needs_a_missing_program_gets_one_line_and_spoils_no_file(file, capsys, monkeypatch):
     monkeypatch.setenv("PATH", str(file.parent))
     output = file.with_suffix(".pgf")

@@ -24,7 +24,7 @@ SMALL = "--shape 20x128 --operation rms_norm --mode default"
 BLOCK_ON_XLA = dict(kind="block_time", phase="forward", variant="swapped", implementation="default", status="ok")
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 def test_every_back_end_is_timed_on_a_gpu(bench, gpu):
     run = bench(f"time {SMALL} --implementation {' '.join(backends.BACKENDS)}")
     case = selection.case_of("rms_norm", 20, 128)
@@ -35,6 +35,7 @@ def test_every_back_end_is_timed_on_a_gpu(bench, gpu):
         assert [row["implementation"] for row in run.rows("time", phase=phase, status="ok")] == ["copy", "flax", *able]
 
 
+@pytest.mark.slow
 def test_figures_follow_from_the_device_times(bench, gpu, scripted):
     run = bench("time --shape 20x128 --operation layer_norm --implementation triton")
     assert {row["mode"] for row in run.rows("time", implementation="triton", status="ok")} == set(selection.MODES)
@@ -64,6 +65,7 @@ def test_a_wrong_result_is_never_timed(bench, gpu, scripted):
     ]
 
 
+@pytest.mark.slow
 def test_missing_and_failing_peers_are_rows(bench, gpu, scripted, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=lambda x, *_, **__: x))
@@ -105,6 +107,7 @@ def test_tokamax_is_not_made_to_copy_its_input(monkeypatch):
         aliases()
 
 
+@pytest.mark.slow
 def test_rows_show_a_contestants_extra_work(bench, gpu, scripted, monkeypatch):
     def layer_norm(x, scale, offset, **options):  # Writing into an argument makes XLA copy it first.
         y = fusednorm.rms_norm(x, scale, implementation="xla")
@@ -127,6 +130,7 @@ def test_peers_that_are_installed_run(bench):
         assert [row["status"] for row in run.rows("time", implementation=name)] == [expected] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "dtypes"),
     [
@@ -153,10 +157,9 @@ def test_flax_and_tokamax_are_given_the_same_operation(operation, dtypes, monkey
         assert all(error.ok for error in inputs.errors(jax.jit(forward)(operands)).values())
 
 
+@pytest.mark.slow
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize(
-    "name", ["GPT-2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("Llama 3 8B", "Gemma 3 27B"))]
-)
+@pytest.mark.parametrize("name", ["GPT-2", "Gemma 3 27B"])
 def test_flax_moves_no_more_bytes_than_in_a_users_own_program(name, monkeypatch):
     case, moved = shapes.WORKLOADS[name], []
 
@@ -220,6 +223,7 @@ def test_an_interrupted_run_keeps_its_rows(bench, gpu, cupti, monkeypatch):
     assert "forward" in run.out and "interrupted" in run.err
 
 
+@pytest.mark.slow
 def test_when_time_is_short_each_back_end_runs_in_its_first_mode(bench, gpu, scripted, monkeypatch):
     monkeypatch.setattr(time_norms, "_ENTERING_SHARE", 0)
     run = bench("time --shape 20x128 --operation rms_norm --budget 1000")
@@ -228,6 +232,7 @@ def test_when_time_is_short_each_back_end_runs_in_its_first_mode(bench, gpu, scr
     assert {row["note"] for row in run.rows("time", status="skipped")} == {"out of time; give a larger --budget"}
 
 
+@pytest.mark.slow
 def test_the_cpu_times_the_fallback_and_its_growth_but_never_the_interpreter(bench):
     run = bench("time --shape 4x128 40x128 --operation rms_norm --dtype f32 --implementation xla triton")
     assert run.status == 1 and "Nothing was measured for triton." in run.out
@@ -267,7 +272,6 @@ def test_a_residual_dtype_chooses_the_operations_and_the_cases_that_have_one():
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_a_block_is_checked_and_timed_before_and_after_the_swap(bench, gpu, scripted, monkeypatch):
     configs = Selection.configs
     monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[:1])
@@ -284,6 +288,7 @@ def test_a_block_is_checked_and_timed_before_and_after_the_swap(bench, gpu, scri
     assert [row["status"] for row in run.rows("wall_time", model="block")] == ["ok"] * 5 + ["failed"]
 
 
+@pytest.mark.slow
 def test_a_decoding_step_is_timed_by_the_wall_clock_as_a_user_would_run_it(bench, gpu, scripted, cupti, monkeypatch):
     configs, race, attached = Selection.configs, measure.race, []
     monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[1:])

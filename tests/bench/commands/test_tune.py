@@ -18,6 +18,7 @@ def saved():
     return {key.split()[1]: choice for key, choice in tuning.stored(device.INTERPRETED).items()}
 
 
+@pytest.mark.slow
 def test_later_calls_use_the_fastest_plan_and_back_end(bench, gpu, scripted, cupti):
     scripted["triton"].plans = [{"microseconds": n} for n in (100, 120, 80)]
     scripted["pallas"].plans = [{"microseconds": n} for n in (90, 70)]
@@ -33,6 +34,7 @@ def test_later_calls_use_the_fastest_plan_and_back_end(bench, gpu, scripted, cup
     assert cupti.launched == [("pallas", 0.07)]
 
 
+@pytest.mark.slow
 def test_wrong_and_broken_plans_are_not_kept(bench, gpu, scripted):
     def spoil(call, plan, results):
         if plan["microseconds"] == 1 or (plan["microseconds"] == 2 and call.shape[0] != 20):
@@ -46,6 +48,7 @@ def test_wrong_and_broken_plans_are_not_kept(bench, gpu, scripted):
     assert list(saved().values()) == [tuning.Choice(None, {"triton": {"microseconds": 3}})] * 2
 
 
+@pytest.mark.slow
 def test_a_strided_winner_meets_the_hard_input(bench, gpu, scripted):
     def spoil(call, plan, results):
         if plan["microseconds"] == 1 and call.shape[1] != 64:
@@ -74,6 +77,7 @@ def test_the_hard_input_is_small_and_has_the_key_of_the_search(operation, rows, 
         assert selection.rows(hard) == hard_rows
 
 
+@pytest.mark.slow
 def test_a_model_with_an_f32_stream_and_an_f16_result_finds_its_plans(bench, gpu, scripted, cupti):
     def spoil(call, plan, results):
         if plan["microseconds"] == 1 and call.shape[0] == 20:
@@ -132,6 +136,7 @@ def test_says_at_once_that_it_cannot_save(bench, gpu, tuning_folder):
     assert not run.rows("tune")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plan_is_ignored")
 @pytest.mark.parametrize("name", backends.BACKENDS)
 def test_real_back_ends_run_their_candidates(name, bench, gpu, monkeypatch):
