@@ -30,16 +30,6 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    def is_quick(item):
-        return not (item.get_closest_marker("slow") or item.get_closest_marker("others"))
-
-    on_the_cpu = [item for item in items if "-gpu" not in item.name]
-    for item in covers.other_half(filter(is_quick, on_the_cpu)):
-        item.add_marker("slow")
-    for item in covers.two_thirds(
-        item for item in on_the_cpu if item.get_closest_marker("sweep") and not is_quick(item)
-    ):
-        item.add_marker("long")
     yield
     if config.getoption("--one-of-each-first"):  # Files take turns on each back end, and within a file its functions.
         items[:] = covers.taking_turns(items, lambda item: (item.path, item.originalname, "pallas" in item.name))

@@ -27,26 +27,6 @@ def pairwise_cover(options, draws):
         yield choice
 
 
-def other_half(items):
-    """Of each test that is parametrized twice or more, a half of the cases that leaves every value in the rest."""
-    seen, places = collections.defaultdict(dict), {}
-    for item in items:
-        test, places[item] = item.nodeid.partition("[")[0], []
-        for number, mark in enumerate(item.iter_markers("parametrize")):
-            names = mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0]
-            value, values = tuple(id(item.callspec.params[name.strip()]) for name in names), seen[test, number]
-            places[item].append((values.setdefault(value, len(values)), values))
-    for item, place in places.items():
-        if sum(len(values) > 1 for _, values in place) > 1 and sum(index for index, _ in place) % 2:
-            yield item
-
-
-def two_thirds(items):
-    """Of each test's cases, all but one in every three. Which one rotates, so that no value is always left out."""
-    turns = collections.defaultdict(itertools.count)
-    return [item for item in items if sum(divmod(next(turns[item.nodeid.partition("[")[0]]), 3)) % 3]
-
-
 def side_by_side(*lists):
     """Tuples that hold each list's values at least once."""
     return list(itertools.islice(zip(*map(itertools.cycle, lists), strict=False), max(map(len, lists))))
