@@ -4,6 +4,15 @@ import collections
 import itertools
 import random
 
+import pytest
+
+SLOW, VERSIONS = pytest.mark.slow, pytest.mark.versions
+
+
+def slow(*values, **options):
+    """A case that `make test` leaves out."""
+    return pytest.param(*values, marks=SLOW, **options)
+
 
 def pairwise_cover(options, draws):
     """A few combinations of options that hold every pair of their values."""
@@ -18,24 +27,9 @@ def pairwise_cover(options, draws):
         yield choice
 
 
-def other_half(items):
-    """Of each test that is parametrized twice or more, a half of the cases that leaves every value in the rest."""
-    seen, places = collections.defaultdict(dict), {}
-    for item in items:
-        test, places[item] = item.nodeid.partition("[")[0], []
-        for number, mark in enumerate(item.iter_markers("parametrize")):
-            names = mark.args[0].split(",") if isinstance(mark.args[0], str) else mark.args[0]
-            value, values = tuple(id(item.callspec.params[name.strip()]) for name in names), seen[test, number]
-            places[item].append((values.setdefault(value, len(values)), values))
-    for item, place in places.items():
-        if sum(len(values) > 1 for _, values in place) > 1 and sum(index for index, _ in place) % 2:
-            yield item
-
-
-def two_thirds(items):
-    """Of each test's cases, all but one in every three. Which one rotates, so that no value is always left out."""
-    turns = collections.defaultdict(itertools.count)
-    return [item for item in items if sum(divmod(next(turns[item.nodeid.partition("[")[0]]), 3)) % 3]
+def side_by_side(*lists):
+    """Tuples that hold each list's values at least once."""
+    return list(itertools.islice(zip(*map(itertools.cycle, lists), strict=False), max(map(len, lists))))
 
 
 def taking_turns(items, kind_of):

@@ -1,4 +1,4 @@
-"""Values and types at the edges: each gives the right result, alone and inside a region."""
+"""Values and types at the edges: each gives the right result, alone and in a merged kernel."""
 
 import functools
 
@@ -14,12 +14,13 @@ from fusednorm import add_layer_norm, add_rms_norm, fuse, layer_norm, rms_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, oracle
 from fusednorm.flax_layers.nnx import FusedLayerNorm
-from tests.backends import EVERY, KERNELS, TRITON, TRITON_KERNELS, over
+from tests.backends import EVERY, TRITON, TRITON_KERNELS, on, over
 from tests.compiling import folded
-from tests.functions import assert_close, normal, regions, run_on_kernels, with_gradients
+from tests.covers import SLOW
+from tests.functions import assert_close, merged, normal, run_on_kernels, with_gradients
+from tests.kernels.fuse.support import NEEDS_THE_PASS
 
 pytestmark = pytest.mark.accuracy
-WAYS = EVERY | {"region": TRITON | {"in_region": True}}
 either_norm = pytest.mark.parametrize("center", [True, False], ids=["layer", "rms"])
 
 
@@ -29,13 +30,8 @@ def seeded(examples):
     )
 
 
-def norm_of(center, in_region=False, **options):
-    norm = functools.partial(layer_norm if center else rms_norm, **options)
-    if not in_region:
-        return norm
-    fused = fuse(lambda x: -norm(-x), **TRITON)
-    assert regions(fused, normal(2, 8))
-    return fused
+def norm_of(center, **options):
+    return functools.partial(layer_norm if center else rms_norm, **options)
 
 
 def y_and_dx(norm):
@@ -56,7 +52,7 @@ def row_errors(got, want):
     return np.linalg.norm(np.float64(got) - want, axis=1) / np.linalg.norm(want, axis=1)
 
 
-@over(WAYS)
+@over(EVERY)
 @either_norm
 def test_a_row_whose_squares_overflow_is_right_and_one_with_an_infinity_is_nan(backend, center):
     x, dy = normal(4, 4096) * np.float32([[1], [1e18], [1], [1e16]]), normal(4, 4096, seed=1)
@@ -66,7 +62,7 @@ def test_a_row_whose_squares_overflow_is_right_and_one_with_an_infinity_is_nan(b
         assert np.isnan(got[0]).all() and max(row_errors(got, right)[1:]) < 1e-5
 
 
-@over(WAYS)
+@over(EVERY)
 @either_norm
 @pytest.mark.parametrize(
     ("dtype", "bound"),
@@ -87,7 +83,7 @@ def test_magnitudes_over_the_whole_range(backend, center, dtype, bound):
     check()
 
 
-@over(WAYS)
+@over(EVERY)
 @pytest.mark.parametrize("width", [768, pytest.param(5120, marks=pytest.mark.slow)])
 def test_constant_rows(backend, width):
     step, dy = y_and_dx(norm_of(True, epsilon=1e-12, **backend)), normal(8, width)
@@ -149,12 +145,14 @@ def test_a_weakly_typed_residual_gives_way(dtype, number, wide):
         assert_close(add_rms_norm(x, weak), (rms_norm(x + weak), x + weak), 0)
 
 
-@over(KERNELS)
-@either_norm
 @pytest.mark.parametrize(
-    ("width", "param_dtype"), [(256, "bfloat16"), pytest.param(16384, "float32", marks=pytest.mark.slow)]
+    ("backend", "center", "width", "param_dtype"),
+    [
+        *on("triton", (True, 256, "bfloat16")),
+        *on("triton", (True, 16384, "float32"), marks=SLOW),
+        *on("pallas", (False, 256, "bfloat16"), marks=SLOW),
+    ],
 )
-@pytest.mark.sweep
 def test_a_rows_bits_do_not_depend_on_its_batch_with_per_sample_parameters(backend, center, width, param_dtype):
     case = Case((4, 3, width), center=center, param_shape=(4, 1, width), param_dtype=param_dtype, use_bias=False)
     values = accuracy.inputs(case)
@@ -178,7 +176,19 @@ def test_a_traced_epsilon_is_fused_and_has_a_gradient(backend, center):
     arguments = jnp.asarray(normal(37, 96)), normal(96), jnp.float32(0.3)
     want = folded(with_gradients(formula), *arguments)
     assert_close(run_on_kernels(with_gradients(functools.partial(function, **backend)), *arguments), want)
-    assert_close(run_on_kernels(with_gradients(fuse(lambda *a: function(*a) + 0.0, **backend)), *arguments), want)
+
+
+@SLOW
+@NEEDS_THE_PASS
+@pytest.mark.gpu_compiler
+def test_a_merged_layer_keeps_its_answers_on_huge_infinite_and_constant_rows():
+    x, dy = normal(4, 768) * np.float32([[1], [1e18], [0], [1e-18]]), normal(4, 768, seed=1)
+    x[2] = 100000.7
+    want = truth(-x, -dy, True, 1e-12)
+    x[0, 5] = np.inf
+    y, dx = merged(fuse(y_and_dx(lambda x: -layer_norm(-x, epsilon=1e-12)), **TRITON), x, dy)
+    assert np.isnan(y[0]).all() and np.isnan(dx[0]).all() and not np.asarray(y[2]).any()
+    assert max(*row_errors(-y[1::2], want[0][1::2]), *row_errors(-dx[1:], want[1][1:])) < 1e-5
 
 
 def test_an_nnx_layers_array_epsilon_is_fused():

@@ -83,7 +83,7 @@ print(fusednorm.flax_layers.nnx.FusedLayerNorm.__name__)
 """
 
 
-@pytest.mark.versions
+@pytest.mark.slow
 @pytest.mark.gpu_compiler
 def test_only_users_of_nnx_import_it():
     assert processes.run(WITHOUT_NNX).splitlines() == ["(2, 8) 1", "FusedLayerNorm"]
