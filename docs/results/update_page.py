@@ -10,13 +10,19 @@ from fusednorm.bench.output import results
 from fusednorm.bench.output.results import Row
 from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
-from fusednorm.kernels.backends import BACKENDS
 
 FOLDER = pathlib.Path(__file__).parent
 PAGE = FOLDER.parent / "benchmarks.md"
 COST, CPU = FOLDER / "cost-h100.json", FOLDER / "time-cpu.json"
 SHARES = {name: FOLDER / f"shares-{name.lower()}.json" for name in ("H100", "B200")}
 _OVER_FLAX = "{bytes_over_flax:.3f}x, {temporary_bytes_over_flax:.3f}x"
+_OVER_LEAST = "{bytes_over_least:.2f}x in {launches}"
+# What each table shows. The files have the rest.
+_NORMS = ("Llama 3 8B", "Llama 3 8B, residual", "GPT-2", "Flux, per sample")
+_NEIGHBOURHOODS = ("gelu_after", "gate_before", "rope_halves", "qkv_slices", "group_silu", "group_norm")
+_QUANTIZERS = ("int8_per_token", "mxfp8", "fp8_per_tensor")
+_BLOCKS = ("llama", "gemma3", "dreamer", "ln_mlp")
+_SHARES = ("layer_norm", "gelu_after", "exact_gelu_after")
 
 
 def _table(headings: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
@@ -37,104 +43,76 @@ def _source(document: dict[str, Any], verb: str) -> str:
     return f"{verb} {machine.get('compiled_for', machine['device'])}, with {versions}, by `{document['command']}`."
 
 
+def _span(form: str, values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return " to ".join(dict.fromkeys(map(form.format, ordered[:1] + ordered[-1:])))
+
+
+def _shown(rows: Iterable[Row], field: str, names: Sequence[str]) -> list[Row]:
+    """The last row for each of those names. A run that has none of them is shown whole."""
+    by_name = {row[field]: row for row in rows}
+    return [by_name[name] for name in names if name in by_name] or list(by_name.values())
+
+
 def _programs(cost: dict[str, Any]) -> str:
-    columns = [(phase, name) for phase in ("forward", "training") for name in ("flax", *BACKENDS)]
+    columns = [(phase, name) for phase in ("forward", "training") for name in ("flax", "triton")]
     lines = []
-    for first in _rows(cost, "cost", phase="forward", implementation="flax"):
+    for first in _shown(_rows(cost, "cost"), "workload", _NORMS):
         found = (_rows(cost, "cost", workload=first["workload"], phase=p, implementation=n) for p, n in columns)
-        cells = [_cell("{bytes_over_least:.2f}x in {launches}", rows) for rows in found]
-        lines.append(["{workload}".format(**first), "{operation} {rows}x{width}".format(**first), *cells])
-    return _table(["Model", "Workload", *(f"{name.title()} {phase}" for phase, name in columns)], lines)
+        title = "{workload}: `{operation}` {rows}x{width}".format(**first)
+        lines.append([title, *(_cell(_OVER_LEAST, rows) for rows in found)])
 
+    def of_large(form: str, field: str, kind: str, **fields: Any) -> str:
+        return _span(form, (r[field] for r in _rows(cost, kind, **fields) if r["rows"] * r["width"] * 2 >= 64e6))
 
-def _kernels(cost: dict[str, Any]) -> str:
-    ranges = {
-        "Registers": ("registers", 1),
-        "Spilled bytes": ("spilled_bytes", 1),
-        "KiB in flight per SM": ("bytes_in_flight_per_sm", 1024),
-        "Instructions per element": ("instructions_per_element", 1),
-        "Arithmetic share, %": ("arithmetic_share", 0.01),
-        "Lanes used, %": ("lanes_used", 0.01),
-    }
-
-    def span(rows: list[Row], field: str, unit: float) -> str:
-        values = [row[field] / unit for row in rows if row["rows"] * row["width"] * 2 >= 64e6]
-        return " to ".join(dict.fromkeys(f"{pick(values):.0f}" for pick in (min, max) if values))
-
-    kernels = {
-        f"{n.title()} {p}": _rows(cost, "kernel", implementation=n, phase=p)
-        for n in BACKENDS
-        for p in ("forward", "backward")
-    }
-    return _table(
-        ["Kernel", *ranges], ([name, *(span(rows, *r) for r in ranges.values())] for name, rows in kernels.items())
+    flax, triton, pallas = (
+        of_large("{:.2f}", "bytes_over_least", "cost", phase="training", implementation=name)
+        for name in ("flax", "triton", "pallas")
+    )
+    return (
+        f"{_table(['Workload', *(f'{name.title()} {phase}' for phase, name in columns)], lines)}\n\n"
+        f"Over all workloads of 64 MB or more, training moves {flax} times the least bytes in Flax, {triton} on Triton "
+        f"and {pallas} on Pallas. Our kernels spill {of_large('{}', 'spilled_bytes', 'kernel')} bytes."
     )
 
 
 def _blocks(cost: dict[str, Any]) -> str:
-    columns = [(variant, phase) for variant in ("swapped", "fused add") for phase in ("forward", "training")]
-    lines = [
-        [
-            f"{api} {norm}",
-            *(_cell(_OVER_FLAX, _rows(cost, "block_cost", api=api, norm=norm, variant=v, phase=p)) for v, p in columns),
-        ]
-        for api, norm in dict.fromkeys((row["api"], row["norm"]) for row in _rows(cost, "block_cost"))
-    ]
-    return _table(["Block", *(f"{variant.capitalize()}, {phase}" for variant, phase in columns)], lines)
+    rows = _rows(cost, "block_cost", variant="swapped")
+    return (
+        "Matmuls and attention move nearly all of a transformer block's bytes. With our layers, a block of width 4096 "
+        f"moves {_span('{:.2f}', (row['bytes_over_flax'] for row in rows))} times Flax's bytes."
+    )
 
 
 def _neighbourhoods(cost: dict[str, Any], of_quantizers: bool = False) -> str:
     phases = ("forward",) if of_quantizers else ("forward", "training")
     columns = [(phase, name) for phase in phases for name in ("flax", "default")]
+    own = [row for row in _rows(cost, "fuse_cost") if (row["operation"] in QUANTIZERS) == of_quantizers]
     lines = []
-    for first in _rows(cost, "fuse_cost", phase="forward", implementation="flax"):
-        if (first["operation"] in QUANTIZERS) != of_quantizers:
-            continue
+    for first in _shown(own, "operation", _QUANTIZERS if of_quantizers else _NEIGHBOURHOODS):
         same = {field: first[field] for field in ("operation", "shape", "dtype")}
         found = (_rows(cost, "fuse_cost", phase=phase, implementation=name, **same) for phase, name in columns)
-        cells = [_cell("{bytes_over_least:.2f}x in {launches}", rows) for rows in found]
-        kernels = _rows(cost, "fuse_kernel", **same)
-        most = (str(max((row[field] for row in kernels), default="-")) for field in ("registers", "spilled_bytes"))
-        largest = max((row["moved_bytes"] for row in kernels), default=0)
-        shares = [row["arithmetic_share"] for row in kernels if row["moved_bytes"] > largest / 10]
-        share = f"{max(shares):.2f}" if shares else "-"
-        lines.append([f"`{first['operation']}`", "x".join(map(str, first["shape"])), *cells, *most, share])
-    headings = (f"{'Unfused' if name == 'flax' else '`fuse`'} {phase}" for phase, name in columns)
-    return _table(
-        [
-            "Quantizer" if of_quantizers else "Neighbourhood",
-            "Shape",
-            *headings,
-            "Most registers",
-            "Spilled bytes",
-            "Largest share",
-        ],
-        lines,
-    )
+        cells = [_cell(_OVER_LEAST, rows) for rows in found]
+        lines.append([f"`{first['operation']}`", "x".join(map(str, first["shape"])), *cells])
+    headings = (f"{'Unfused' if name == 'flax' else 'Fused'} {phase}" for phase, name in columns)
+    return _table(["Operation", "Shape", *headings], lines)
 
 
 def _shares() -> str:
     documents = [results.load(file) for file in SHARES.values()]
-    rows = [
-        [*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel", merged=True, forced=False)]
-        for each in documents
-    ]
+    rows = [[*_rows(each, "kernel", mode="default"), *_rows(each, "fuse_kernel", merged=True)] for each in documents]
 
     def cell(found: list[Row], operation: str, phase: str) -> str:
-        own = (row for row in found if (row["operation"], row["phase"]) == (operation, phase))
-        if not (row := max(own, key=lambda row: row["arithmetic_share"], default=None)):
-            return "left to XLA"
-        return f"{row['arithmetic_share']:.2f}, {max(row['shares'], key=row['shares'].get)}"
+        own = [row for row in found if (row["operation"], row["phase"]) == (operation, phase) and not row.get("forced")]
+        return f"{max(row['arithmetic_share'] for row in own):.2f}" if own else "left to XLA"
 
     columns = [
         (name, found, phase) for name, found in zip(SHARES, rows, strict=True) for phase in ("forward", "backward")
     ]
-    lines = [
-        [f"`{operation}`", *(cell(found, operation, phase) for _, found, phase in columns)]
-        for operation in dict.fromkeys(row["operation"] for row in rows[0])
-    ]
+    lines = [[f"`{name}`", *(cell(found, name, phase) for _, found, phase in columns)] for name in _SHARES]
     table = _table(["Kernel", *(f"{name} {phase}" for name, _, phase in columns)], lines)
-    return f"{table}\n\n{_source(documents[-1], 'The last two columns are counted for an')}"
+    files = " and ".join(f"[{file.name}]({FOLDER.name}/{file.name})" for file in SHARES.values())
+    return f"{table}\n\nThe commands and versions are in {files}."
 
 
 def _fused_blocks(cost: dict[str, Any]) -> str:
@@ -144,7 +122,7 @@ def _fused_blocks(cost: dict[str, Any]) -> str:
             f"`{block}`",
             *(_cell(_OVER_FLAX, _rows(cost, "fuse_block_cost", block=block, variant=v, phase=p)) for v, p in columns),
         ]
-        for block in dict.fromkeys(row["block"] for row in _rows(cost, "fuse_block_cost"))
+        for block in (row["block"] for row in _shown(_rows(cost, "fuse_block_cost"), "block", _BLOCKS))
     ]
     return _table(["Block", *(f"`{variant}`, {phase}" for variant, phase in columns)], lines)
 
@@ -152,27 +130,19 @@ def _fused_blocks(cost: dict[str, Any]) -> str:
 def _stack(cost: dict[str, Any]) -> str:
     flax, ours = _rows(cost, "compile")
     return (
-        f"A training step of {ours['layers']} identical layers has {ours['fused_launches']} fused launches, built from "
-        f"{ours['kernels_built']} kernels. With warm kernel caches it traces and compiles in "
-        f"{ours['seconds']:.1f} s, {ours['seconds_over_flax']:.2f} times Flax's {flax['seconds']:.1f} s "
+        f"With warm kernel caches, a training step of {ours['layers']} identical layers traces and compiles in "
+        f"{flax['seconds']:.1f} s with Flax's norms and {ours['seconds']:.1f} s with our layers "
         f"(measured on {cost['machine']['device']})."
-    ) + "".join(
-        f" Under `fuse` it has {row['fused_launches']} launches, built from {row['kernels_built']} kernels, and takes "
-        f"{row['seconds']:.1f} s, {row['seconds_over_flax']:.2f} times Flax's."
-        for row in _rows(cost, "fuse_compile")
-    )
+    ) + "".join(f" Under `fuse` it takes {row['seconds']:.1f} s." for row in _rows(cost, "fuse_compile"))
 
 
 def _fallback(cpu: dict[str, Any]) -> str:
-    lines = []
-    for first in _rows(cpu, "time", implementation="xla", phase="forward"):
-        same = {field: first[field] for field in ("operation", "width", "dtype", "implementation")}
-        own = _rows(cpu, "time", rows=first["rows"], **same)
-        tenth = _rows(cpu, "time", rows=first["rows"] / 10, **same)
-        spread = f"{max(row['spread'] for row in own):.0%}"
-        growth = ", ".join(f"{a['microseconds'] / b['microseconds']:.1f}x" for a, b in zip(own, tenth, strict=False))
-        lines.append([results.title(first), *(f"{1 / row['speedup']:.2f}x" for row in own), spread, growth or "-"])
-    return _table(["Workload", "Forward", "Backward", "Training", "Spread", "Over a tenth of the rows"], lines)
+    phases, lines = ("forward", "backward", "training"), []
+    for operation in dict.fromkeys(row["operation"] for row in _rows(cpu, "time")):
+        own = _rows(cpu, "time", operation=operation, implementation="xla")
+        cells = (_span("{:.2f}x", (1 / row["speedup"] for row in own if row["phase"] == phase)) for phase in phases)
+        lines.append([f"`{operation}`", *cells, f"{max(row['spread'] for row in own):.0%}"])
+    return _table(["Operation", *map(str.title, phases), "Widest spread"], lines)
 
 
 def updated(page: str, cost_file: pathlib.Path = COST) -> str:
@@ -180,7 +150,6 @@ def updated(page: str, cost_file: pathlib.Path = COST) -> str:
     parts = {
         "cost source": _source(cost, "Counted from code compiled for an"),
         "programs": _programs(cost),
-        "kernels": _kernels(cost),
         "blocks": _blocks(cost),
         "neighbourhoods": _neighbourhoods(cost),
         "quantizers": _neighbourhoods(cost, of_quantizers=True),
