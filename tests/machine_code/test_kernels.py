@@ -112,12 +112,14 @@ def test_a_long_loop_makes_about_ten_trips_on_an_h100_and_ends_ragged(backend, c
     assert all(rows % tile_rows for tile_rows in range(2, math.isqrt(rows) + 1))
 
 
-@pytest.mark.parametrize(("backend", "width"), on("triton pallas", 128, marks=SLOW))
-def test_a_rows_bits_do_not_depend_on_its_tile(backend, width):
-    case = Case((37, width), x=some_rows_offset)
+@pytest.mark.parametrize(("backend", "center"), on("triton pallas", True, False, marks=SLOW))
+def test_a_rows_bits_do_not_depend_on_its_tile(backend, center):
+    case = Case((37, 128), center=center, x=some_rows_offset)
     values = accuracy.inputs(case)
     together, _ = run_step(backend, case)
-    alone, _ = run_step(backend, Case((1, width)), values | {name: values[name][-1:] for name in ("x", "dy")})
+    alone, _ = run_step(
+        backend, Case((1, 128), center=center), values | {name: values[name][-1:] for name in ("x", "dy")}
+    )
     for name in ("y", "dx"):
         np.testing.assert_array_equal(together[name][-1:], alone[name])
 

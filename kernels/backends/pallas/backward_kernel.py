@@ -41,7 +41,10 @@ def kernel(schedule: Schedule, program: jax.Array, refs: dict[str, Ref], shared:
 
         @once
         def g(chunk: Chunk) -> jax.Array:
-            return load("dy", chunk) * tile.load_gain(at["scale"], chunk) if "scale" in at else load("dy", chunk)
+            if "scale" not in at:
+                return load("dy", chunk)
+            # The 0 rounds it here. Whether the compiler contracts it into a later sum would depend on the row count.
+            return load("dy", chunk) * tile.load_gain(at["scale"], chunk) + 0.0
 
         row = moments(tile, functools.partial(load, "x"), g)
         assert row.g_xhat_mean is not None

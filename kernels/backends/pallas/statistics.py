@@ -5,7 +5,7 @@ one bit while mean(d)² <= variance. The shift starts at 0, and a row that fails
 and is summed again.
 
 So is a row whose squares overflow, or vanish beside a tiny epsilon. Its d is then factor * x - shift, as
-`ops/rescaling.py` describes, and the factor moves a step at a time.
+`ir/rescaling.py` describes, and the factor moves a step at a time.
 """
 
 import functools

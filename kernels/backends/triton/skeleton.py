@@ -19,7 +19,7 @@ from fusednorm.kernels.backends.triton.tiles import columns_inside, coordinate, 
 # When an input is loaded: once for all of a program's tiles, before a tile's exchanges, or after them.
 _ONCE, _EARLY, _LATE = map(tl.constexpr, range(3))
 # What a summed output keeps: a sum, a mean, the sum of squares about the mean before it (by Welford), a maximum,
-# or a sum of squares. Both kinds of squares are stored packed, as `ops/rescaling.py` describes.
+# or a sum of squares. Both kinds of squares are stored packed, as `ir/rescaling.py` describes.
 _SUM, _MEAN, _SPREAD, _MAX, _SQUARES = map(tl.constexpr, range(5))
 
 
@@ -45,7 +45,7 @@ def _each_block(
 ) -> tl.tuple:
     """Calls a generated function, on the inputs' pieces in the compute dtype.
 
-    To save registers, 16-bit tiles may first be multiplied by a 1 that the compiler can't see through until it has
+    To save registers, 16-bit tiles may first have a 0 subtracted, which the compiler can't see through until it has
     `after`. It must then widen them again, and so holds them packed during an exchange instead of all that it derived.
     """
     results = ()
@@ -55,7 +55,7 @@ def _each_block(
             for piece in tl.static_range(c.inputs[k].pieces):
                 value = tiles[k][i][piece]
                 if after is not None and c.inputs[k].is_recomputed:
-                    value *= tl.minimum(tl.abs(after) + 1, 1.0).to(value.dtype)  # The minimum ignores a NaN.
+                    value -= tl.minimum(tl.abs(after), 0.0).to(value.dtype)  # The minimum ignores a NaN.
                 if not c.inputs[k].stays_integer:
                     value = value != 0 if c.inputs[k].is_bool else widen(value, c.inputs[k], c)
                 block += (value,)

@@ -5,7 +5,7 @@ loses at most one bit while mean(d)^2 <= variance. So the first try takes a shif
 nearly all real rows. Any other row moves its shift to the mean just found, and sums again.
 
 A row whose squares overflow, or vanish beside a tiny epsilon, is summed again too. Its d is then factor * x - shift,
-as `ops/rescaling.py` describes, and the factor moves a step at a time.
+as `ir/rescaling.py` describes, and the factor moves a step at a time.
 
 `r` describes the exchange. Its sums come as the norm's four, of d, d^2, v * d and v, and then the others.
 """
@@ -205,7 +205,7 @@ def _stepped(value: tl.tensor, shrinks: tl.tensor, grows: tl.tensor, c: tl.const
 
 @triton.jit
 def packed(squares: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """A sum of squares of terms with that factor, as `ops/rescaling.py` stores it. NaN if it is not finite."""
+    """A sum of squares of terms with that factor, as `ir/rescaling.py` stores it. NaN if it is not finite."""
     root = squares * 0 - tl.sqrt(squares)
     return tl.where(factor == 1, squares, tl.where(factor < 1, root * _ROOT_SHARE, root) / factor)
 
@@ -287,8 +287,7 @@ def one_exchange(
     if r.pieces > 0:
         mean, variance, covariance = sum_d * (1 / r.count), sum_dd * (1 / r.count), sum_vd * (1 / r.count)
         if r.center:
-            variance -= mean * mean
-            variance = tl.where(variance < 0, 0.0, variance)
+            variance = maximum(variance - mean * mean, 0.0)
             covariance -= mean * (sum_v * (1 / r.count))
         results = (factor, shift, mean, variance)
         if r.has_covariance:

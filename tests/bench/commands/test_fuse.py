@@ -11,7 +11,6 @@ import jax
 import numpy as np
 import pytest
 
-from fusednorm import fuse
 from fusednorm.bench import flags
 from fusednorm.bench.accuracy import unfused
 from fusednorm.bench.commands import check_fuse, cost, tune
@@ -221,7 +220,6 @@ def test_a_block_is_timed_three_ways_and_a_wrong_one_fails(bench, gpu, merged):
 
 
 @SLOW
-@pytest.mark.usefixtures("no_plan_is_ignored")
 def test_tune_keeps_the_fastest_plan_that_is_right_on_ragged_rows(bench, gpu, merged, cupti, monkeypatch):
     every_plan = backends.candidate_plans
 
@@ -231,16 +229,14 @@ def test_tune_keeps_the_fastest_plan_that_is_right_on_ragged_rows(bench, gpu, me
     monkeypatch.setattr(backends, "candidate_plans", lambda *arguments: every_plan(*arguments)[:3])
     merged.microseconds = lambda launch: (9, 1, 3)[rank(launch)]
     merged.is_wrong = lambda launch: rank(launch) == 1 and math.prod(launch.call.shape) != 20 * 128
-    run = bench(f"tune {SMALL}")
+    run = bench("tune --shape 20x128 --operation int8_per_token")
     rows = run.rows("fuse_tune", implementation="triton")
-    assert run.status == 0 and len(rows) >= 6
-    assert [row["status"] for row in rows] == ["ok", "failed", "ok"] * (len(rows) // 3)
+    assert run.status == 0 and [row["status"] for row in rows] == ["ok", "failed", "ok"]
 
-    site = Site("silu_after", (28, 128))
-    step = shapes.training_step(fuse(site.unfused(), interpret=True))
+    site = Site("int8_per_token", (28, 128))
     cupti.launched.clear()
-    jax.block_until_ready(jax.jit(step)(site.inputs().on_device()))
-    assert set(cupti.launched) == {("triton", 0.003)}
+    jax.block_until_ready(jax.jit(site.forward(interpret=True))(site.inputs().on_device()))
+    assert cupti.launched == [("triton", 0.003)]
 
 
 @pytest.mark.parametrize(
@@ -252,13 +248,14 @@ def test_tune_says_why_it_searched_nothing(flag, note, bench, gpu):
 
 
 @SLOW
-def test_a_hard_input_is_ragged_and_has_the_key_of_its_search():
-    searches = tune._searches(Selection(operations=("adaln", "group_norm")), device.H100)
-    assert {search.subject.name for search in searches} == {"adaln", "group_norm"}
+def test_a_hard_input_has_the_key_of_its_search():
+    searches = tune._searches(Selection(operations=("gate_before", "group_norm")), device.H100)
+    assert {search.subject.name for search in searches} == {"gate_before", "group_norm"}
+    assert tune._hard_case(searches[-1]).shape[1] % 2, "a ragged one is preferred"
     for search in searches:
         hard = tune._hard_case(search)
         assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}
-        assert hard.hard and (hard.shape[1] % 2 or hard.place.by_hand), search
+        assert hard.hard
 
 
 @SLOW

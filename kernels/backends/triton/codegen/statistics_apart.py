@@ -2,7 +2,7 @@
 
 What is left to find are `sum`, and the `center` and `variance` of a norm. Slabs are merged by their means and their
 sums of squares about those, so that an offset cancels nothing. Those sums and the `variance` are packed, as
-`ops/rescaling.py` describes.
+`ir/rescaling.py` describes.
 """
 
 import itertools
