@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, DebugInfo, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 from jax.interpreters import partial_eval
@@ -150,6 +151,12 @@ def _is_key(array: Any) -> bool:
 def key_data_type(aval: Any) -> Any:
     """The type of a random key's data. Any other type stays as it is."""
     return jax.make_jaxpr(jax.random.key_data)(aval).out_avals[0] if _is_key(aval) else aval
+
+
+def hoisted_constants(lowered: jax.stages.Lowered) -> list[np.ndarray]:
+    """The arrays that a function closed over, which JAX 0.12 passes as its first inputs. Its text leaves them out."""
+    found = lowered._lowering.const_args  # type: ignore[attr-defined]
+    return [np.asarray(jax.random.key_data(each) if _is_key(each) else each) for each in found]
 
 
 def on_key_data(function: Callable[..., list], avals: Sequence[Any]) -> Callable[..., list]:

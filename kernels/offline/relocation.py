@@ -15,9 +15,9 @@ from fusednorm.kernels.offline.compiler import devices
 
 class Relocated(NamedTuple):
     program: jax.stages.Lowered
-    shardings: list[Sharding]  # Of its inputs, on the absent GPUs.
+    whole: Sharding  # Of an array that each of the absent GPUs holds.
+    shardings: list[Sharding]  # Of its inputs.
     results: list[jax.ShapeDtypeStruct]  # With their shardings, if those were set.
-    devices: int
 
 
 def _without_devices(value: Any, meshes: list[AbstractMesh], single: Sharding) -> Any:
@@ -91,7 +91,7 @@ def _lower(
     types = [
         jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=to) for a, to in zip(jaxpr.out_avals, outputs, strict=False)
     ]
-    return Relocated(lowered, inputs, types, whole.num_devices)
+    return Relocated(lowered, whole, inputs, types)
 
 
 def lower_whole(jaxpr: Any, gpu: Gpu) -> Relocated:

@@ -58,14 +58,15 @@ class _Interpreted:
         stand_in = messages.Instruction(opcode="custom-call")
         merged = Program(apply(self.program, decisions, lambda build: [stand_in] * len(build.launches)))
         self.records, self._lowered = decisions.records, lowered
-        self._executor = Executor(merged, lowered.devices, functools.partial(_kernel, host_functions))
+        self._executor = Executor(merged, lowered.whole.num_devices, functools.partial(_kernel, host_functions))
         self._lock, self._last = threading.Lock(), (list[bytes](), list[np.ndarray]())
 
-    def __call__(self, *arrays: np.ndarray) -> list[np.ndarray]:
+    def __call__(self, constants: Sequence[np.ndarray], *inputs: np.ndarray) -> list[np.ndarray]:
         """Each device of a sharded caller asks for the same whole result, which is worked out once."""
+        arrays, shardings = [*constants, *inputs], [*[self._lowered.whole] * len(constants), *self._lowered.shardings]
         with self._lock:
             if (given := [b"", *(np.asarray(array).tobytes() for array in arrays)]) != self._last[0]:
-                self._last = given, self._executor(arrays, self._lowered.shardings, self._lowered.results)
+                self._last = given, self._executor(arrays, shardings, self._lowered.results)
             return self._last[1]
 
 
@@ -83,7 +84,7 @@ def _by_itself(jaxpr: Any, function: Callable[..., list], mesh: AbstractMesh) ->
     return jax.make_jaxpr(lambda *arrays: staging.stage(lower_in_place, arrays, outputs))(*bare)
 
 
-def _prepared(jaxpr: Any, spec: Spec, name: str, mesh: AbstractMesh, has_x64: bool) -> _Interpreted:
+def _prepared(jaxpr: Any, spec: Spec, name: str, mesh: AbstractMesh, has_x64: bool) -> tuple[_Interpreted, list]:
     function = marking.marked(jaxpr, dataclasses.replace(spec, implementation="triton", interpret=False), name)
     with (
         jax.sharding.use_abstract_mesh(AbstractMesh((), ()) if mesh.manual_axes else mesh),
@@ -98,13 +99,13 @@ def _prepared(jaxpr: Any, spec: Spec, name: str, mesh: AbstractMesh, has_x64: bo
         _recent[text] = found
     while len(_recent) > _KEPT:
         _recent.popitem(last=False)
-    return found
+    return found, jaxprs.hoisted_constants(lowered.program)
 
 
 def host_function(jaxpr: Any, spec: Spec, name: str) -> Callable[..., list[np.ndarray]]:
     """A function of the jaxpr's inputs, with its keys as their data. It logs the pass's decisions."""
     context = jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
     with ThreadPoolExecutor(1) as pool:  # A new thread is inside none of the caller's traces.
-        found = pool.submit(copy_context().run, _prepared, jaxpr, spec, name, *context).result()
+        found, constants = pool.submit(copy_context().run, _prepared, jaxpr, spec, name, *context).result()
     records.log(found.program, found.records, is_interpreted=True)
-    return found
+    return functools.partial(found, constants)

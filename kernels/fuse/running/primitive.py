@@ -7,6 +7,7 @@ A `custom_vjp` could give that, but would have no forward mode. Tangents come fr
 import collections
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,7 +43,8 @@ def _now(*arrays: jax.Array, jaxpr: Any, spec: Spec, name: str) -> list[jax.Arra
         return xla.apply_primitive(_run, *arrays, jaxpr=jaxpr, spec=spec, name=name)
     # Each call has traced a new jaxpr, so `jit`'s own cache would never find it.
     lowered = jax.jit(marking.marked(jaxpr, spec, name)).lower(*arrays)
-    key = lowered.as_text(debug_info=True), tuple(getattr(array, "sharding", None) for array in arrays)
+    constants = (hashlib.sha256(each.tobytes()).digest() for each in jaxprs.hoisted_constants(lowered))
+    key = lowered.as_text(debug_info=True), *constants, *(getattr(array, "sharding", None) for array in arrays)
     _compiled[key] = program = _compiled.pop(key, None) or lowered.compile()
     if jaxprs.first_callback(jaxpr):  # The text does not say what a callback does.
         del _compiled[key]

@@ -364,3 +364,9 @@ def test_the_source_can_be_printed_and_reads_like_its_formula(caplog):
     with caplog.at_level("DEBUG", "fusednorm"):
         fuse(lambda x, z: rms(x, 7.25) * jax.nn.silu(z), **INTERPRETED)(X, Z)
     assert "def fusednorm_merged_norm_sigmoid_forward(" in caplog.text and "ops.logistic(x" in caplog.text
+
+
+@over(TRITON_KERNELS)
+def test_functions_that_differ_only_in_an_array_that_they_close_over(backend):
+    for scale in (normal(32, seed=1), jnp.asarray(normal(32, seed=2)), normal(32, seed=3)):
+        assert_close(fuse(lambda x, scale=scale: rms(x, scale), **backend)(X), rms(X, scale))
