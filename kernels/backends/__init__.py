@@ -85,7 +85,7 @@ def common_refusal(call: Call) -> str | None:
     if call.width > MAX_WIDTH and not split_of(call):
         return f"kernels take widths up to {MAX_WIDTH}, not {call.width}"
     for tensor in call.tensors.values():
-        if call.region.plain and tensor.dtype.name not in _KERNEL_DTYPES:  # `fuse` makes no region of other dtypes.
+        if call.region.plain and tensor.dtype.name not in _KERNEL_DTYPES:  # The pass checks its own dtypes.
             return f"kernels take {', '.join(_KERNEL_DTYPES)}, and {tensor.name} is {tensor.dtype}"
     return None
 

@@ -1,4 +1,4 @@
-"""Which back end takes a call. Lowering, the cache's key, `fuse` and `report` all ask here, and so they agree."""
+"""Which back end takes a call. Lowering, the cache's key and `fuse`'s pass all ask here, and so they agree."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,7 +9,6 @@ from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.planning.splitting import split_of
 from fusednorm.kernels.ir.spec import Call, Spec
 
-XLA_IS_ASKED_FOR = "XLA was asked for"
 # An H100 passes over so many bytes in under 3 microseconds, which is less than a launch outside a CUDA graph takes.
 _SMALL_BYTES = 8 * 2**20
 TOO_SMALL = "the call is small, and this version can't join a CUDA graph"
@@ -25,20 +24,17 @@ def wants_xla(spec: Spec) -> bool:
 
 
 def _xla_suffices(call: Call) -> str | None:
-    """A layer can't see its neighbours, which XLA would fuse into an undifferentiated RMSNorm."""
-    spec, is_plain = call.spec, bool(call.region.plain)
-    if spec.needs_kernel or (is_plain and (spec.preferred or tuning.is_tuned(backends.at_full_width(call)))):
+    """Why the default leaves a layer's call to XLA. A layer can't see its neighbours, which XLA may fuse into it."""
+    if call.spec.needs_kernel or call.spec.preferred or tuning.is_tuned(backends.at_full_width(call)):
         return None
-    if (split_of(call) or not is_plain) and (reason := defaults.unsuited_layout(call)):
-        return reason
-    return None if spec.differentiated or (is_plain and split_of(call)) else defaults.xla_does_as_well(call)
+    if split_of(call):
+        return defaults.unsuited_layout(call)
+    return None if call.spec.differentiated else defaults.xla_does_as_well(call)
 
 
-def to_any_kernel(call: Call, is_fused: bool = False) -> Objection | None:
-    """Of the whole call. For a region that `is_fused` already, `fuse` has weighed the gain."""
-    if wants_xla(call.spec):
-        return Objection(XLA_IS_ASKED_FOR)
-    if reason := backends.common_refusal(call) or (None if is_fused else _xla_suffices(call)):
+def to_any_kernel(call: Call) -> Objection | None:
+    """What speaks against every back end, for a layer's whole call before it is sharded."""
+    if reason := backends.common_refusal(call) or _xla_suffices(call):
         return Objection(reason)
     return Objection(fault, is_fault=True) if (fault := compat.missing()) else None
 
@@ -69,11 +65,3 @@ def in_turn(call: Call) -> Iterator[tuple[str, Objection | None]]:
         else:
             reason = backend.refusal(wide) or (TOO_SMALL if _is_too_small(backend, call) else None)
             yield name, Objection(reason) if reason else None
-
-
-def objection(call: Call) -> Objection | None:
-    """Why a call on one device would take the reference, short of compiling it."""
-    if found := to_any_kernel(call):
-        return found
-    each = [found for _, found in in_turn(call)]
-    return each[0] if all(each) else None

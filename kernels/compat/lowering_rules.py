@@ -102,13 +102,6 @@ def lower_as(function: Callable[..., Any], jaxpr: Any, ctx: mlir.LoweringRuleCon
     return mlir.lower_fun(function)(ctx.replace(avals_in=jaxpr.in_avals, avals_out=jaxpr.out_avals), *values)
 
 
-def alias(call: Any, operand: int, result: int) -> None:
-    """Gives a custom call's result its operand's memory. jax-triton's option would change the kernel's arguments."""
-    place = f"output_tuple_indices = {[result] * (len(call.results) > 1)}, operand_index = {operand}"
-    text = f"[#stablehlo.output_operand_alias<{place}, operand_tuple_indices = []>]"
-    call.attributes["output_operand_aliases"] = mlir.ir.Attribute.parse(text)
-
-
 def annotate(call: Any, name: str, text: str) -> None:
     """Leaves a note on an operation or a module, which shows in the compiled program."""
     key, notes = "mhlo.frontend_attributes", {name: mlir.ir.StringAttr.get(text, call.context)}

@@ -18,15 +18,6 @@ Arrays = dict[str, jax.Array]
 Role = Literal["activation", "parameter", "scalar", "statistic"]
 
 
-class Window(NamedTuple):
-    """The slice of a larger array that an operand is, as Q is of a fused QKV projection."""
-
-    axis: int
-    start: int
-    size: int
-    whole: int
-
-
 class Move(NamedTuple):
     """An offset that a kernel finds as it runs, as XLA finds that of a dynamic slice."""
 
@@ -60,7 +51,6 @@ class Operand(NamedTuple):
     gradient_of: str | None = None
     pieces: int = 1  # Of the last axis.
     interleaved: int = 1  # So many pieces take turns, column by column, before the next ones start.
-    window: Window | None = None
     repeated: int = 1  # So many adjacent columns share each stored number.
     layout: Layout | None = None  # Without one, it is an array of its own shape.
 
@@ -95,19 +85,8 @@ class Operand(NamedTuple):
 
     @property
     def stored_shape(self) -> Shape:
-        """That of the array."""
-        if self.layout:
-            return (self.layout.size,)
-        shape = [*self.shape[:-1], self.shape[-1] * self.pieces // self.repeated]
-        if self.window:
-            shape[self.window.axis] = self.window.whole
-        return tuple(shape)
-
-    def stored_in(self, stored_shape: Shape) -> "Operand":
-        shape = list(stored_shape)
-        if self.window:
-            shape[self.window.axis] = self.window.size
-        return self._replace(shape=(*shape[:-1], shape[-1] // self.pieces))
+        """The shape of the array that holds it."""
+        return (self.layout.size,) if self.layout else (*self.shape[:-1], self.shape[-1] // self.repeated)
 
     def within(self, full: Shape) -> "Operand":
         return self._replace(shape=tuple(1 if axis in self.broadcast else size for axis, size in enumerate(full)))
@@ -117,13 +96,7 @@ class Operand(NamedTuple):
         return tuple(axis for axis in self.broadcast if self.is_wide or axis not in row_axes)
 
     def gradient(self) -> "Operand":
-        return self._replace(name=f"d{self.name}", gradient_of=self.name, window=None)
-
-    def sliced(self, array: jax.Array) -> jax.Array:
-        if self.window is None:
-            return array
-        axis, start, size, _ = self.window
-        return jax.lax.slice_in_dim(array, start, start + size, axis=axis)
+        return self._replace(name=f"d{self.name}", gradient_of=self.name)
 
 
 def stored(operands: Iterable[Operand]) -> list[jax.ShapeDtypeStruct]:

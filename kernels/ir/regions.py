@@ -1,4 +1,8 @@
-"""A region is what one kernel computes: at least one norm, and its neighbours. A plain norm is a small region."""
+"""A region is what one kernel computes, as formulas for one row.
+
+It is *plain* if it is a layer's norm, and *merged* if the pass has read it from XLA's kernels. Only a plain one is ever
+differentiated, sharded or given to the reference. The passes of a split reduction have regions that are neither.
+"""
 
 import dataclasses
 import functools
@@ -7,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusednorm.kernels.ir.operands import Operand, Role
-from fusednorm.kernels.ir.values import Pieces, Statistics, Value, apply, placeholder, rewrite
+from fusednorm.kernels.ir.values import Pieces, Statistics, Value, apply, placeholder, rewritten
 
 _PLAIN_ROLES: dict[str, Role] = {"scale": "parameter", "bias": "parameter", "epsilon": "scalar"}
 
@@ -39,27 +43,22 @@ class PlainNorm(NamedTuple):
         """What the forward's rows are summed in, if not the compute dtype. Only 16-bit floats have such a mode."""
         return normalized if not self.promote_stats and normalized.name in ("bfloat16", "float16") else None
 
-    def formulas(self, given: dict[str, Pieces], dtypes: dict[str, np.dtype]) -> dict[str, Pieces]:
-        """y and the total, from the operands' pieces. `dtypes` has x's and the results'."""
+    def formulas(self, given: dict[str, Value], dtypes: dict[str, np.dtype]) -> dict[str, Value]:
+        """y and the total, from the operands' loads. `dtypes` has x's and the results'."""
         x = given["x"]
         if "residual" in given:
-            x = tuple(
-                apply("round", a + b, attribute=dtypes["total"]) for a, b in zip(x, given["residual"], strict=True)
-            )
+            x = apply("round", x + given["residual"], attribute=dtypes["total"])
         how = Statistics(self.center, self.use_fast_variance, self.native_dtype(dtypes.get("total", dtypes["x"])))
-        norm = apply("norm", given["epsilon"][0] if "epsilon" in given else self.epsilon, *x, attribute=how)
-
-        def finished(index: int) -> Value:
-            y = apply("standardized", norm, x[index])
-            if self.round_before_scale:
-                y = apply("round_forward", y, attribute=dtypes["y"])
-            if "scale" in given:
-                scale = given["scale"][index]
-                y *= scale + self.scale_offset if self.scale_offset else scale
-            y = y + given["bias"][index] if "bias" in given else y
-            return y if self.activation is None else rewrite([self.activation], {placeholder(0): y})[self.activation]
-
-        return {"y": tuple(map(finished, range(len(x)))), "total": x}
+        y = apply("standardized", apply("norm", given.get("epsilon", self.epsilon), x, attribute=how), x)
+        if self.round_before_scale:
+            y = apply("round_forward", y, attribute=dtypes["y"])
+        if "scale" in given:
+            y *= given["scale"] + self.scale_offset if self.scale_offset else given["scale"]
+        if "bias" in given:
+            y += given["bias"]
+        if self.activation is not None:
+            (y,) = rewritten((self.activation,), {placeholder(0): y})
+        return {"y": y, "total": x}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +77,6 @@ class Region:
     def formulas(self) -> dict[str, Pieces]:
         return {operand.name: pieces for operand, pieces in self.outputs}
 
-    def as_saved(self, output: Operand) -> Operand:
-        """An output, as the operand that a derivative reads instead of working it out again."""
-        return output._replace(name="x") if self.plain and output.name == "total" else output
-
 
 def plain_operand(name: str, dtype: np.dtype) -> Operand:
     return Operand(name, dtype, role=_PLAIN_ROLES.get(name, "activation"))
@@ -90,5 +85,5 @@ def plain_operand(name: str, dtype: np.dtype) -> Operand:
 @functools.lru_cache(maxsize=256)
 def plain_region(norm: PlainNorm, operands: tuple[Operand, ...], results: tuple[Operand, ...]) -> Region:
     dtypes = {operand.name: operand.dtype for operand in operands + results}
-    formulas = norm.formulas({operand.name: operand.loads for operand in operands}, dtypes)
-    return Region(norm.name, tuple((result, formulas[result.name]) for result in results), norm)
+    formulas = norm.formulas({operand.name: operand.loads[0] for operand in operands}, dtypes)
+    return Region(norm.name, tuple((result, (formulas[result.name],)) for result in results), norm)

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from fusednorm.kernels.ir import derivatives
@@ -34,7 +33,6 @@ class Spec:
     interpret: bool = False
     sm_margin: int = 0  # From the environment: SMs that persistent kernels leave to others.
     differentiated: bool = False  # Part of a derivative, or the forward that goes with one.
-    spare: tuple[str, ...] = ()  # Operands that nothing else reads, so that a result may take their memory.
 
     @property
     def needs_kernel(self) -> bool:
@@ -52,6 +50,11 @@ class Operation:
     results: tuple[Operand, ...]
 
     @property
+    def norm(self) -> PlainNorm:
+        assert self.region.plain is not None
+        return self.region.plain
+
+    @property
     def formulas(self) -> Mapping[str, Pieces]:
         """Of the results, in terms of the operands."""
         return _formulas(self)
@@ -60,21 +63,14 @@ class Operation:
     def saved_statistics(self) -> dict[Value, Value]:
         """The values in a derivative's formulas that it has as operands too. The reference works them out again."""
         given = {self.region.formulas[t.name][0].arguments[0]: t.loads[0] for t in self.operands if t.is_statistic}
-        new = rewrite(given, _saved(self), derivatives.as_derivatives_see)
+        new = _in_a_derivative(self, given)
         return {new[value]: load for value, load in given.items()}
 
     def call(self, arrays: Iterable[Any], gpu: Gpu) -> "Call":
         """For the operands' arrays, or their types."""
-        sized = tuple(operand.stored_in(a.shape) for operand, a in zip(self.operands, arrays, strict=True))
+        sized = tuple(operand._replace(shape=a.shape) for operand, a in zip(self.operands, arrays, strict=True))
         full = full_shape(operand.shape for operand in sized)
         return Call(self.kind, self.spec, self.region, sized, tuple(r.within(full) for r in self.results), gpu)
-
-    def with_extent(self, arrays: Mapping[str, Any], full: Shape) -> tuple["Operation", jax.ShapeDtypeStruct]:
-        """For operands that don't span the call's shape, as after a broadcast: one more that nothing reads."""
-        spanned = full_shape([(1,) * len(full), *(t.stored_in(arrays[t.name].shape).shape for t in self.operands)])
-        shape = [size if axis in self.spec.axes or spanned[axis] == 1 else 1 for axis, size in enumerate(full)]
-        extent = Operand("extent", self.spec.compute_dtype)
-        return dataclasses.replace(self, operands=(extent, *self.operands)), jax.ShapeDtypeStruct(shape, extent.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,11 +102,6 @@ class Call(Operation):
         return max(1, self.gpu.sm_count - self.spec.sm_margin)
 
     @property
-    def norm(self) -> PlainNorm:
-        assert self.region.plain is not None
-        return self.region.plain
-
-    @property
     def sum_dtype(self) -> np.dtype:
         """What a plain norm's row sums accumulate in."""
         native = self.norm.native_dtype(self.tensors.get("total", self.tensors["x"]).dtype)
@@ -126,29 +117,20 @@ def _formulas(op: Operation) -> Mapping[str, Pieces]:
     forward = op.region.formulas
     if op.kind == "forward" or op.region.is_merged:
         return {result.name: forward[result.name] for result in op.results}
-    every_load = {v.attribute[:2]: v for v in in_order(itertools.chain(*forward.values())) if v.op == "load"}
-
-    def primals(gradient: Operand) -> list[Any]:
-        if gradient.gradient_of in forward:
-            return list(forward[gradient.gradient_of])
-        return [every_load.get((gradient.gradient_of, piece)) for piece in range(gradient.pieces)]
-
-    given = [pair for t in op.operands if t.gradient_of for pair in zip(primals(t), t.loads, strict=True) if pair[0]]
-    if op.kind == "tangent":
-        found = derivatives.tangents(itertools.chain(*map(primals, op.results)), dict(given))
-    else:
-        found = derivatives.cotangents(given)
-    raw = {result.name: [found.get(primal, ZERO) for primal in primals(result)] for result in op.results}
-    new = rewrite(itertools.chain(*raw.values()), _saved(op), derivatives.as_derivatives_see)
-    return {name: tuple(new[value] for value in pieces) for name, pieces in raw.items()}
+    primals = {v.attribute.name: v for v in in_order(itertools.chain(*forward.values())) if v.op == "load"}
+    primals |= {name: value for name, (value,) in forward.items()}
+    given = {primals[t.gradient_of]: t.loads[0] for t in op.operands if t.gradient_of in primals}
+    wanted = {t.name: primals[t.gradient_of] for t in op.results if t.gradient_of in primals}
+    found = derivatives.tangents(wanted.values(), given) if op.kind == "tangent" else derivatives.cotangents(given)
+    raw = {name: found[primal] for name, primal in wanted.items() if primal in found}
+    new = _in_a_derivative(op, raw.values())
+    return {t.name: (new[raw[t.name]] if t.name in raw else ZERO,) for t in op.results}
 
 
-def _saved(op: Operation) -> dict[Value, Value]:
-    """The region's outputs that a derivative has as operands, and how to load them."""
-    names = {operand.name for operand in op.operands if not operand.is_statistic}
-    saved = [(op.region.as_saved(output), pieces) for output, pieces in op.region.outputs]
-    pairs = (pair for t, pieces in saved if t.name in names for pair in zip(pieces, t.loads, strict=True))
-    return {value: load for value, load in pairs if value.is_wide == load.is_wide}  # Not a number spread over its row.
+def _in_a_derivative(op: Operation, roots: Iterable[Value]) -> dict[Value, Value]:
+    """What each value becomes in a derivative, whose first operand is the residual sum if there is one."""
+    saved = dict.fromkeys(op.region.formulas.get("total", ()), op.operands[0].loads[0])
+    return rewrite(roots, saved, derivatives.as_derivatives_see)
 
 
 def next_power_of_two(value: int) -> int:

@@ -26,12 +26,6 @@ class Elementwise(NamedTuple):
     is_costly: bool = False  # It needs many instructions and temporaries.
 
 
-class Reduction(NamedTuple):
-    primitive: str
-    identity: float
-    combiner: str
-
-
 def _same(t: Any, *_: Any) -> Any:
     return t
 
@@ -126,7 +120,7 @@ ELEMENTWISE = {
     "to_bits": Elementwise(None, None, _to_bits, (FLAT,)),
     "from_bits": Elementwise(None, None, lambda x, dtype: x.view(dtype).astype(jnp.float32), (FLAT,)),
 }
-REDUCTIONS = {"sum": Reduction("reduce_sum", 0.0, "add"), "max": Reduction("reduce_max", -math.inf, "max2")}
+REDUCTIONS = {"sum": "add", "max": "max2"}  # With the operation that combines two terms.
 
 # Each of the others has its own rules, where it is used.
 OF_A_ROW = {

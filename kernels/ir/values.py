@@ -3,21 +3,22 @@
 A value is *wide* if it has a number for each column, and else has one for the whole row. Numbers are in the call's
 compute dtype. `table.py` has the operations.
 
-A row is one *piece*, unless a region takes it apart as RoPE does. Then all pieces have the same width.
+A row is one *piece*, unless a merged kernel takes it apart, as for RoPE. Then all pieces have the same width.
 """
 
 import functools
 import hashlib
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Set
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from fusednorm.kernels.ir.table import COMPARISONS, ELEMENTWISE, KNOWN, OF_A_ROW
 from fusednorm.kernels.walking import walk
 
+T = TypeVar("T")
 _FOLDED: dict[str, Callable[..., Any]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", *COMPARISONS)
 } | {"div": np.divide, "sqrt": np.sqrt}
@@ -126,7 +127,7 @@ def apply(op: str, *terms: Term, attribute: Any = None) -> Value:
     if op == "select" and first.op == "constant":
         return arguments[1 if first.attribute else 2]
     if op == "mul" and ONE in arguments:
-        return arguments[first == ONE]
+        return arguments[1] if first == ONE else first
     if op == "sub" and arguments[1] == ZERO:  # Flax's RMSNorm subtracts a mean of zeros.
         return first
     if op == "round" and holds_exactly(attribute, first):
@@ -164,16 +165,23 @@ def loaded_names(roots: Iterable[Value]) -> set[str]:
     return {value.attribute.name for value in in_order(roots) if value.op == "load"}
 
 
+def work_out(roots: Iterable[Value], found: dict[Value, T], compute: Callable[..., T]) -> dict[Value, T]:
+    """`found`, once it has gained `compute(value, *arguments)` for each other value that the roots need."""
+    for value in in_order(roots, found):
+        if value not in found:
+            found[value] = compute(value, *(found[argument] for argument in value.arguments))
+    return found
+
+
+def _with_arguments(value: Value, arguments: Sequence[Value]) -> Value:
+    return apply(value.op, *arguments, attribute=value.attribute) if arguments else value
+
+
 def rewrite(
     roots: Iterable[Value], given: Mapping[Value, Value], rule: Callable[[Value], Value] = lambda value: value
 ) -> dict[Value, Value]:
     """What each value becomes if the `given` ones are replaced, and `rule` is applied to all others from below."""
-    new = dict(given)
-    for value in in_order(roots, given):
-        if value not in new:
-            arguments = [new[argument] for argument in value.arguments]
-            new[value] = rule(apply(value.op, *arguments, attribute=value.attribute) if arguments else value)
-    return new
+    return work_out(roots, dict(given), lambda value, *arguments: rule(_with_arguments(value, arguments)))
 
 
 def rewritten(roots: Pieces, given: Mapping[Value, Value], rule: Callable[[Value], Value] = lambda v: v) -> Pieces:
@@ -185,8 +193,7 @@ def in_forms(roots: Pieces, forms: Mapping[Value, Value]) -> Pieces:
     new: dict[Value, Value] = {}
     for value in walk(roots, lambda each: forms.get(each, each).arguments):
         form = forms.get(value, value)
-        arguments = [new[each] for each in form.arguments]
-        new[value] = apply(form.op, *arguments, attribute=form.attribute) if arguments else form
+        new[value] = _with_arguments(form, [new[each] for each in form.arguments])
     return tuple(new[root] for root in roots)
 
 

@@ -1,6 +1,7 @@
-"""Reads an elementwise equation of a jaxpr as a value of a formula."""
+"""Reads `group_norm`'s activation as a formula, and tells `report` which equations of a jaxpr are elementwise."""
 
 import functools
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -9,19 +10,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Var
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.ir.table import ELEMENTWISE, LOGIC
 from fusednorm.kernels.ir.values import ONE, ZERO, Value, apply, constant, placeholder, power, rewrite
 
-FLOATS = ("bfloat16", "float16", "float32", "float64")
-EIGHT_BIT_FLOATS = ("float8_e4m3fn", "float8_e5m2")
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_FLOATS = {"bfloat16", "float16", "float32", "float64"}
+_HELD = {*_FLOATS, "float8_e4m3fn", "float8_e5m2", "bool"}  # The dtypes that a formula's values may have.
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)}
 _RENAMED = {record.primitive: name for name, record in ELEMENTWISE.items() if record.primitive} | {"add_any": "add"}
 _OTHER_ARITHMETIC = ("square", "integer_pow", "clamp", "is_finite", "reduce_precision")
 _IDENTITIES = ("copy", "pvary")
-_ORDERS = 3  # Of a `custom_jvp`'s rule that are read before it is fused. Higher ones are read when they are needed.
+_ORDERS = (
+    3  # Of a `custom_jvp`'s rule that are read before a kernel takes it. Higher ones are read when they are needed.
+)
 _templates: weakref.WeakKeyDictionary[Any, dict[Any, Value | None]] = weakref.WeakKeyDictionary()
 
 
@@ -29,41 +32,29 @@ class _NotElementwiseError(Exception):
     pass
 
 
-def _dtypes(atoms: Sequence[Any]) -> set[str]:
-    return {
-        str(getattr(atom.aval, "dtype", "")) if isinstance(atom.aval, jax.core.ShapedArray) else "" for atom in atoms
-    }
+def _are(dtypes: set[str], *atoms: Any) -> bool:
+    """Whether all the atoms are arrays of those dtypes."""
+    return all(isinstance(atom.aval, jax.core.ShapedArray) and str(atom.aval.dtype) in dtypes for atom in atoms)
 
 
-def can_hold(atoms: Sequence[Any]) -> bool:
-    return _dtypes(atoms) <= {*FLOATS, *EIGHT_BIT_FLOATS, "bool"}
-
-
-def understands(equation: Any) -> bool:
-    name, inputs, outputs = equation.primitive.name, equation.invars, equation.outvars
+def understands(equation: JaxprEqn) -> bool:
+    name, params, inputs, outputs = equation.primitive.name, equation.params, equation.invars, equation.outvars
     if name == "convert_element_type":
-        return (
-            (can_hold(inputs) or _dtypes(inputs) <= set(_INTEGERS))
-            and can_hold(outputs)
-            and not equation.params.get("sharding")
-        )
+        return _are(_HELD | _INTEGERS, *inputs) and _are(_HELD, *outputs) and not params.get("sharding")
     if name in ("select_n", "stop_gradient", *_IDENTITIES):
-        return can_hold([*inputs, *outputs]) and len(outputs) == 1 and len(inputs) == (3 if name == "select_n" else 1)
+        return _are(_HELD, *inputs, *outputs) and len(outputs) == 1 and len(inputs) == (3 if name == "select_n" else 1)
     if name in LOGIC:
-        return _dtypes(inputs) == {"bool"}
+        return _are({"bool"}, *inputs)
     if name == "custom_jvp_call":
         return _template(equation, _ORDERS) is not None
     if name == "round":
-        return equation.params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN and _dtypes(inputs) <= set(
-            FLOATS
-        )
+        return params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN and _are(_FLOATS, *inputs)
     variables = [atom for atom in inputs if not isinstance(atom, Literal)]
-    is_known = name in _RENAMED or name in _OTHER_ARITHMETIC
-    return is_known and _dtypes([*variables, inputs[0]]) <= set(FLOATS)
+    return (name in _RENAMED or name in _OTHER_ARITHMETIC) and _are(_FLOATS, inputs[0], *variables)
 
 
-def value_of(equation: Any, arguments: Sequence[Value], orders: int = _ORDERS) -> Value:
-    """Of an equation that it `understands`."""
+def _value_of(equation: Any, arguments: Sequence[Value], orders: int) -> Value:
+    """The result of an equation that this module `understands`."""
     name, params, x = equation.primitive.name, equation.params, arguments[0]
     match name:
         case "convert_element_type":
@@ -78,10 +69,9 @@ def value_of(equation: Any, arguments: Sequence[Value], orders: int = _ORDERS) -
             low, x, high = arguments
             inside = apply("and", apply("gt", x, low), apply("lt", x, high))
             tests = (apply("and", apply("gt", low, x), apply("lt", low, high)), inside, apply("lt", high, x))
-            slopes = [
-                v for pair in zip(arguments, (apply("select", t, ONE, ZERO) for t in tests), strict=True) for v in pair
-            ]
-            return apply("slopes", apply("min2", apply("max2", x, low), high), *slopes)
+            slopes = (apply("select", test, ONE, ZERO) for test in tests)
+            pairs = itertools.chain(*zip(arguments, slopes, strict=True))
+            return apply("slopes", apply("min2", apply("max2", x, low), high), *pairs)
         case "is_finite":
             return apply("lt", apply("abs", x), math.inf)
         case "round":
@@ -124,7 +114,7 @@ def _template(equation: Any, orders: int) -> Value | None:
 
 def _body(equation: Any, orders: int) -> Value:
     function = jaxprs.custom_jvp_of(equation)
-    if not function.is_simple or not _dtypes([*equation.invars, *equation.outvars]) <= set(FLOATS):
+    if not function.is_simple or not _are(_FLOATS, *equation.invars, *equation.outvars):
         raise _NotElementwiseError
     return _read(function.body, _placeholders(equation), orders)
 
@@ -162,8 +152,8 @@ class _Rule:
     def __call__(self) -> Sequence[Value]:
         if (template := _template(self._equation, 1)) is None:
             raise NotImplementedError(
-                f"fuse follows a custom_jvp's rule while it is elementwise and calls the function itself, but that of "
-                f"{self} does not past order {_ORDERS}. Take this derivative without fuse."
+                f"group_norm follows a custom_jvp's rule while it is elementwise and calls the function itself, but "
+                f"that of {self} does not past order {_ORDERS}. Apply the activation to group_norm's result yourself."
             )
         return template.arguments[2::2]
 
@@ -184,14 +174,15 @@ def template_of(function: Callable[..., Any], like: jax.ShapeDtypeStruct) -> Val
 
 
 def _without_zero_terms(value: Value) -> Value:
-    """A rule gets zeros as the other arguments' tangents."""
-    if ZERO not in value.arguments:
+    """A rule for `rewrite` that folds the zeros which a `custom_jvp` got as its other arguments' tangents."""
+    if ZERO not in value.arguments or value.op not in ("add", "mul"):
         return value
-    return ZERO if value.op == "mul" else value.arguments[value.arguments[0] == ZERO] if value.op == "add" else value
+    left, right = value.arguments
+    return ZERO if value.op == "mul" else right if left == ZERO else left
 
 
 def _read(jaxpr: Any, arguments: Sequence[Value], orders: int, result: int = 0) -> Value:
-    """Only what that result needs."""
+    """One result of the jaxpr as a formula. Equations that it does not need may be of any kind."""
     jaxpr = jaxprs.opened(jaxpr)
     found = dict(zip(jaxpr.invars, arguments, strict=True))
     producers = {var: equation for equation in jaxpr.eqns for var in equation.outvars}
@@ -207,7 +198,7 @@ def _read(jaxpr: Any, arguments: Sequence[Value], orders: int, result: int = 0) 
             elif name in ("broadcast_in_dim", "pvary") and equation.invars[0].aval.shape in ((), atom.aval.shape):
                 found[atom] = inputs[0]
             elif name == "custom_jvp_call" or understands(equation):
-                found[atom] = value_of(equation, inputs, orders)
+                found[atom] = _value_of(equation, inputs, orders)
             else:
                 raise _NotElementwiseError
         return found[atom]

@@ -1,7 +1,6 @@
 """Lowers a primitive: to the reference, to one device's kernel, or to a call that the partitioner splits."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +9,8 @@ from jax.interpreters import mlir
 
 from fusednorm.kernels import backends, compat
 from fusednorm.kernels.backends import choice
-from fusednorm.kernels.compat import lowering_rules, staging
+from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.ir import device
-from fusednorm.kernels.ir.operands import Operand, stored
 from fusednorm.kernels.ir.spec import XLA_SCOPE, Call, Operation, logger
 from fusednorm.kernels.norms import launching
 
@@ -30,8 +28,8 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: b
         call = dataclasses.replace(call, gpu=gpu or call.gpu)
         if reason := _no_kernel_here(ctx, call, gpu, on_cuda):
             backends.settle_for_reference(op.spec, call, reason)
-        elif found := choice.to_any_kernel(call, is_fused=not op.region.plain):
-            backends.settle_for_reference(op.spec, call, found.reason, warning=found.reason * found.is_fault)
+        elif found := choice.to_any_kernel(call):
+            backends.settle_for_reference(op.spec, call, found.reason, warning=found.reason if found.is_fault else "")
         else:
             return _lower_for_kernels(ctx, values, op, call)
     except AttributeError as error:
@@ -42,19 +40,9 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: b
 def _lower_for_kernels(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
     if lowering_rules.device_teams(ctx).shape[1] == 1:
         return launching.lower(ctx, values, op, call)
-    if any(operand.window for operand in op.operands):
-        return lowering_rules.lower_untyped(functools.partial(_sliced_first, op), ctx, values)
     from fusednorm.kernels.norms import partitioning  # Late, as it needs JAX's private modules.
 
     return partitioning.lower(ctx, values, op, call)
-
-
-def _sliced_first(op: Operation, *arrays: jax.Array) -> list[jax.Array]:
-    """XLA can split a slice over devices, and would not know where a window's shards lie."""
-    whole = dataclasses.replace(op, operands=tuple(operand._replace(window=None) for operand in op.operands))
-    sliced = list(map(Operand.sliced, op.operands, arrays))
-    results = stored(whole.call(sliced, device.INTERPRETED).results)
-    return staging.stage(lambda ctx, values: lower(ctx, *values, op=whole, on_cuda=True), sliced, results)
 
 
 def _nothing_to_fuse(call: Call) -> str | None:

@@ -31,19 +31,15 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
     return emit_partitioned(ctx, values, shards.partition, _sharding_rule(call), key)
 
 
-def _has_pieces(call: Call) -> bool:
-    return any(tensor.pieces > 1 for tensor in call.tensors.values())
-
-
 def _sharding_rule(call: Call) -> str:
-    """Parameters get factors of their own along the row, or a sharded scale would split x's features.
+    """The rule by which the partitioner passes shardings between the call's arrays.
 
-    So do all the arrays of a row in pieces, which stays on one device. Gradients follow x, and so need no gather.
+    Parameters get factors of their own along the row, or a sharded scale would split x's features. Gradients follow x,
+    and so need no gather.
     """
-    has_pieces = _has_pieces(call)
 
     def factors(tensor: Operand) -> str:
-        is_apart = has_pieces or (tensor.is_parameter and not tensor.gradient_of)
+        is_apart = tensor.is_parameter and not tensor.gradient_of
         return " ".join(
             f"{tensor.name}{axis}" if size == 1 or (is_apart and axis in call.spec.axes) else f"axis{axis}"
             for axis, size in enumerate(tensor.shape)
@@ -74,8 +70,6 @@ class _Shards:
         full = [tiling for tensor, tiling in zip(tensors, even, strict=True) if tensor.shape == shape] or even
         # Follow the array whose rows are split most: slicing the others is free, and gathering it is not.
         tiling = max(full, key=lambda tiling: math.prod(tiling.whole_along(self.op.spec.axes).tiles))
-        if _has_pieces(self.call):
-            tiling = tiling.whole_along(self.op.spec.axes)
         if len(self.teams) > 1:
             tiling = self._summable_by_teams(tiling)
 

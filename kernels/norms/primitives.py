@@ -1,4 +1,4 @@
-"""The three primitives that run any region, and their rules for autodiff and `vmap`.
+"""The three primitives that run a layer's norm, and their rules for autodiff and `vmap`.
 
 The JVP of `forward` binds `tangent`, whose transpose is `backward`, and the reverse. So `grad` runs the fused backward
 and `jvp` still works, which `custom_vjp` can't offer. Higher orders differentiate the reference.
@@ -16,13 +16,12 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from fusednorm.kernels import backends, reference
 from fusednorm.kernels.backends.planning.splitting import split_of
-from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.ir import derivatives
 from fusednorm.kernels.ir.device import INTERPRETED
-from fusednorm.kernels.ir.operands import Arrays, Operand, Shape, shifted, unit_axes
+from fusednorm.kernels.ir.operands import Arrays, Operand, full_shape, shifted, unit_axes
 from fusednorm.kernels.ir.spec import Kind, Operation
-from fusednorm.kernels.ir.values import ZERO
-from fusednorm.kernels.norms import lowering, saving
+from fusednorm.kernels.ir.values import ZERO, apply, in_order
+from fusednorm.kernels.norms import lowering
 from fusednorm.kernels.reference import array_types
 
 _KINDS: tuple[Kind, ...] = ("forward", "tangent", "backward")
@@ -40,35 +39,51 @@ def _by_name(operands: Sequence[Operand], values: Sequence[Any]) -> dict[str, An
 
 
 def _abstract_eval(*avals: jax.core.ShapedArray, op: Operation) -> list[jax.core.ShapedArray]:
-    is_whole_rows = op.kind == "forward" and all(t.pieces == 1 for t in op.operands + op.results)
     activations = [aval for aval, operand in zip(avals, op.operands, strict=True) if operand.is_activation]
-    if op.spec.needs_kernel and is_whole_rows and all(array_types.is_sharded(a, op.spec.axes) for a in activations):
+    is_forced_forward = op.spec.needs_kernel and op.kind == "forward"
+    if is_forced_forward and all(array_types.is_sharded(aval, op.spec.axes) for aval in activations):
         backends.settle_for_reference(op.spec, op.call(avals, INTERPRETED), backends.SHARDED_ROW)
     return [array_types.result_type(avals, result) for result in op.call(avals, INTERPRETED).results]
 
 
-def differentiate(op: Operation, arrays: Arrays, tangents: Arrays, outputs: Sequence[Operand]) -> tuple[Arrays, Arrays]:
-    """A forward's results, and the tangents of `outputs` from those of the operands that move."""
-    op = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True, spare=()))
-    asked = [result.name for result in op.results]
-    if split_of(op.call([arrays[operand.name] for operand in op.operands], INTERPRETED)):
-        op = saving.with_statistics(op)
-    results = bind(op, arrays)
-    moving = tuple(operand for operand in op.operands if operand.name in tangents)
-    known = arrays | {op.region.as_saved(result).name: results[result.name] for result in op.results}
-    known |= {operand.gradient().name: operand.sliced(tangents[operand.name]) for operand in moving}
-    moved = bind(saving.tangent_of(op, moving, tuple(outputs)), known) if outputs else {}
-    return {name: results[name] for name in asked}, _by_name(outputs, list(moved.values()))
+@functools.lru_cache(maxsize=512)
+def _with_statistics(forward: Operation) -> Operation:
+    """The forward with its statistics as further results. Whatever differentiates the backward works them out again."""
+    norms = [value for value in in_order(forward.region.formulas["y"]) if value.op == "norm"]
+    names = ("center", "variance") if forward.norm.center else ("variance",)
+    values = [apply(name, norm) for norm in norms for name in names]
+    like = Operand("", forward.spec.compute_dtype, role="statistic", broadcast=forward.spec.axes)
+    added = {like._replace(name=f"statistic{i}"): (apply("stop_gradient", value),) for i, value in enumerate(values)}
+    region = dataclasses.replace(forward.region, outputs=(*forward.region.outputs, *added.items()))
+    return dataclasses.replace(forward, region=region, results=(*forward.results, *added))
+
+
+def _saved(forward: Operation) -> tuple[Operand, ...]:
+    """What a derivative reads of the forward: the array that was normalized, as x, some parameters, and statistics."""
+    x = next((t._replace(name="x") for t in forward.results if t.name == "total"), forward.operands[0])
+    names = ("scale", "epsilon") if forward.norm.activation is None else ("scale", "epsilon", "bias")
+    return x, *(t for t in forward.operands if t.name in names), *(t for t in forward.results if t.is_statistic)
 
 
 def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
-    moving = {name: t for name, t in _by_name(op.operands, tangents).items() if type(t) is not ad.Zero}
-    outputs = [result for result in op.results if result.dtype != jnp.bool_ and not result.is_statistic]
-    results, moved = differentiate(op, _by_name(op.operands, primals), moving, outputs)
-    types = {name: jax.typeof(result).to_tangent_aval() for name, result in results.items()}
-    return list(results.values()), [
-        array_types.fit(moved[n], t) if n in moved else ad.Zero(t) for n, t in types.items()
-    ]
+    forward = dataclasses.replace(op, spec=dataclasses.replace(op.spec, differentiated=True))
+    # A backward finds the statistics from rows that it reads anyway. In a split reduction that would cost a pass.
+    if split_of(op.call(primals, INTERPRETED)) and not any(result.is_statistic for result in op.results):
+        forward = _with_statistics(forward)
+    arrays = _by_name(op.operands, primals)
+    arrays |= bind(forward, arrays)
+    arrays["x"] = arrays.get("total", arrays["x"])
+
+    moving = {t.gradient(): given for t, given in zip(op.operands, tangents, strict=True) if type(given) is not ad.Zero}
+    wanted = tuple(result.gradient() for result in op.results if not result.is_statistic)
+    tangent = Operation("tangent", forward.spec, forward.region, (*_saved(forward), *moving), wanted)
+    moved = bind(tangent, arrays | {t.name: given for t, given in moving.items()})
+
+    def tangent_of(result: Operand) -> Any:
+        aval = jax.typeof(arrays[result.name]).to_tangent_aval()
+        return ad.Zero(aval) if result.is_statistic else array_types.fit(moved[result.gradient().name], aval)
+
+    return [arrays[result.name] for result in op.results], list(map(tangent_of, op.results))
 
 
 def _reference_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op: Operation) -> tuple[list, list]:
@@ -82,28 +97,18 @@ def _reference_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, op:
 
 
 def _distinct_gradients(op: Operation, arrays: Arrays) -> Arrays:
-    """Stores no activation's gradient that is zero, or that equals a cotangent or another gradient."""
-    full = op.call([arrays[operand.name] for operand in op.operands], INTERPRETED).shape
-    seen = {(t.loads, t.dtype, t.interleaved, unit_axes(full)): t.name for t in op.operands if t.is_activation}
+    """Runs a backward, but stores no activation's gradient that is zero or that equals another, as dresidual may."""
+    first_alike: dict[Any, str] = {}
     source = {}
     for result in op.results:
         formula = op.formulas[result.name]
         if not result.is_activation:
             source[result.name] = result.name
-        elif set(formula) != {ZERO}:
-            source[result.name] = seen.setdefault(
-                (formula, result.dtype, result.interleaved, result.broadcast), result.name
-            )
+        elif formula != (ZERO,):
+            source[result.name] = first_alike.setdefault((formula, result.dtype, result.broadcast), result.name)
     if stored := tuple(result for result in op.results if source.get(result.name) == result.name):
-        arrays = arrays | bind(saving.without_unused(dataclasses.replace(op, results=stored)), arrays)
+        arrays = bind(dataclasses.replace(op, results=stored), arrays)
     return {name: arrays[original] for name, original in source.items()}
-
-
-def _spanning(op: Operation, arrays: Arrays, full: Shape) -> tuple[Operation, Arrays]:
-    if any(operand.is_activation for operand in op.operands):
-        return op, arrays
-    op, extent = op.with_extent(arrays, full)
-    return op, arrays | {op.operands[0].name: jnp.zeros_like(extent)}
 
 
 def _transpose(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[jax.Array | None]:
@@ -113,22 +118,19 @@ def _transpose(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[j
     given = {name: ct for name, ct in _by_name(op.results, cotangents).items() if type(ct) is not ad.Zero}
     if not given:
         return [None] * len(values)
-    if op.kind == "tangent" and op.region.plain:
+    if op.kind == "tangent":
         given = {"dy": ad.instantiate_zeros(cotangents[0])} | given
     operands = [t for t in op.operands if not t.gradient_of]
     operands += [result._replace(broadcast=()) for result in op.results if result.name in given]
 
-    # The whole shape is the old operands', which the new ones may not span.
-    full = op.call([wanted.get(t, arrays[t.name]) for t in op.operands], INTERPRETED).shape
     if op.kind == "tangent":
-        results = [t._replace(broadcast=unit_axes(aval.shape)) for t, aval in wanted.items()]
-        backward = Operation("backward", op.spec, op.region, tuple(operands), tuple(results))
-        found = _distinct_gradients(*_spanning(backward, arrays | given, full))
+        results = tuple(t._replace(broadcast=unit_axes(aval.shape)) for t, aval in wanted.items())
+        found = _distinct_gradients(Operation("backward", op.spec, op.region, tuple(operands), results), arrays | given)
     else:
-        results = [t if t.is_wide else t._replace(broadcast=op.spec.axes) for t in wanted]
-        tangent = Operation("tangent", op.spec, op.region, tuple(operands), tuple(results))
-        found = bind(*_spanning(tangent, arrays | given, full))
-        found = {t.name: jnp.broadcast_to(found[t.name], t.within(full).stored_shape) for t in results}
+        found = bind(Operation("tangent", op.spec, op.region, tuple(operands), tuple(wanted)), arrays | given)
+        # The whole shape is the old operands', which the new ones may not span.
+        full = full_shape(wanted.get(t, arrays[t.name]).shape for t in op.operands)
+        found = {t.name: jnp.broadcast_to(found[t.name], t.within(full).shape) for t in wanted}
     return [array_types.fit(found[t.name], wanted[t]) if t in wanted and t.name in found else None for t in op.operands]
 
 
@@ -154,37 +156,19 @@ def _batch(values: Sequence[jax.Array], dims: Sequence[int | None], *, op: Opera
     """The new axis stays where the largest mapped operand has it, and operands without it broadcast."""
     mapped = [(value, dim) for value, dim in zip(values, dims, strict=True) if dim is not None]
     _, position = min(mapped, key=lambda pair: len(unit_axes(pair[0].shape)))
-    # Kernels need the normalized axes to stay together, and pieces or a group's channels on the last axis.
-    is_grouped = op.spec.axes[-1] - op.spec.axes[0] >= len(op.spec.axes)
-    stays_last = is_grouped or any(t.pieces > 1 or t.window for t in op.operands + op.results)
-    if op.spec.axes[0] < position <= op.spec.axes[-1] + stays_last:
-        position = op.spec.axes[0]
-
-    moved = functools.partial(shifted, position=position)
-
+    # Kernels need the normalized axes to stay together, and a group's channels on the last axis.
+    first, last = op.spec.axes[0], op.spec.axes[-1]
+    is_grouped = last - first >= len(op.spec.axes)
+    if first < position <= (last + 1 if is_grouped else last):
+        position = first
     arrays = [
         jnp.expand_dims(value, position) if dim is None else jnp.moveaxis(value, dim, position)
         for value, dim in zip(values, dims, strict=True)
     ]
-    operands = [t._replace(window=t.window and t.window._replace(axis=moved(t.window[:1])[0])) for t in op.operands]
-    results = [result._replace(broadcast=moved(result.broadcast)) for result in op.results]
-    spec = dataclasses.replace(op.spec, axes=moved(op.spec.axes))
-    found = bind(Operation(op.kind, spec, op.region, tuple(operands), tuple(results)), _by_name(operands, arrays))
+    results = tuple(result._replace(broadcast=shifted(result.broadcast, position)) for result in op.results)
+    spec = dataclasses.replace(op.spec, axes=shifted(op.spec.axes, position))
+    found = bind(dataclasses.replace(op, spec=spec, results=results), _by_name(op.operands, arrays))
     return list(found.values()), [position] * len(found)
-
-
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
-    """As when `remat` needs only some of a region's outputs again. Pallas writes all of a plain norm's."""
-    op = equation.params["op"]
-    if not any(used):
-        return [False] * len(op.operands), None
-    if not op.region.plain:
-        kept = [
-            pair for pair, is_used in zip(zip(op.results, equation.outvars, strict=True), used, strict=True) if is_used
-        ]
-        results, outvars = zip(*kept, strict=True)
-        equation = equation.replace(outvars=list(outvars), params={"op": dataclasses.replace(op, results=results)})
-    return [True] * len(op.operands), equation
 
 
 for _kind, _primitive in PRIMITIVES.items():
@@ -197,7 +181,6 @@ for _kind, _primitive in PRIMITIVES.items():
     if _kind == "forward":
         ad.primitive_jvps[_primitive] = _forward_jvp
         ad.primitive_transposes[_primitive] = _transpose_forward
-        jaxprs.on_dead_results(_primitive, _drop_unused)
     else:
         ad.primitive_jvps[_primitive] = _reference_jvp
         ad.primitive_transposes[_primitive] = _transpose

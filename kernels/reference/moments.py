@@ -17,8 +17,8 @@ from jax import lax
 from fusednorm.kernels.ir import rescaling
 from fusednorm.kernels.ir.rounding import round_to, with_derivative_of
 from fusednorm.kernels.ir.spec import next_power_of_two
-from fusednorm.kernels.ir.table import ELEMENTWISE
-from fusednorm.kernels.ir.values import ZERO, Statistics, Value, in_order, placeholder
+from fusednorm.kernels.ir.values import ZERO, Statistics, Value, placeholder
+from fusednorm.kernels.reference import arithmetic
 from fusednorm.kernels.reference.array_types import unsharded
 
 _NATIVE_BLOCK = 4096  # A sum of this many squares below 1 can't overflow f16.
@@ -69,15 +69,9 @@ class Row:
 
     def sum(self, axes: tuple[int, ...], term: jax.Array) -> jax.Array:
         own = term.sum(axes, keepdims=True)
-        return (
-            own if self.axis_name is None else lax.psum(own, self.axis_name, axis_index_groups=self.axis_index_groups)
-        )
-
-    def max(self, axes: tuple[int, ...], term: jax.Array) -> jax.Array:
-        own = term.max(axes, keepdims=True)
-        return (
-            own if self.axis_name is None else lax.pmax(own, self.axis_name, axis_index_groups=self.axis_index_groups)
-        )
+        if self.axis_name is None:
+            return own
+        return lax.psum(own, self.axis_name, axis_index_groups=self.axis_index_groups)
 
     def has_values(self, axes: tuple[int, ...]) -> jax.Array:
         assert self.mask is not None
@@ -156,14 +150,7 @@ class _Moments(NamedTuple):
 
 def _worked_out(formula: Value, *arrays: jax.Array) -> jax.Array:
     """One of `rescaling.py`'s formulas, for arrays in its placeholders."""
-    found: dict[Value, Any] = {placeholder(index): array for index, array in enumerate(arrays)}
-    for value in in_order([formula]):
-        arguments = [found[argument] for argument in value.arguments]
-        if value.op == "constant":
-            found[value] = np.array(value.attribute, arrays[0].dtype)
-        elif arguments:
-            found[value] = arguments[0] if value.op == "named" else ELEMENTWISE[value.op].reference(*arguments)
-    return found[formula]
+    return arithmetic.evaluate([formula], arithmetic.in_placeholders(*arrays), arrays[0].dtype)[0]
 
 
 def _times(x: jax.Array, factor: Any) -> jax.Array:

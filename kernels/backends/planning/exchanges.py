@@ -135,7 +135,7 @@ def of_call(call: Call) -> Formula:
 
 def _term(reduction: Value) -> Value:
     if reduction.op in REDUCTIONS:
-        return functools.reduce(functools.partial(apply, REDUCTIONS[reduction.op].combiner), reduction.arguments)
+        return functools.reduce(functools.partial(apply, REDUCTIONS[reduction.op]), reduction.arguments)
     if reduction.op == "along":
         norm, *v = reduction.arguments
         return total(map(Value.__mul__, v, (apply("standardized", norm, x) for x in norm.arguments[1:])))

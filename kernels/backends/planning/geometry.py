@@ -95,9 +95,7 @@ class Geometry:
         def stride(run: tuple[int, ...]) -> int:
             return next((found for axis in reversed(run) if (found := _stride(operand, axis))), 0)
 
-        window = operand.window
-        start = window.start * math.prod(operand.stored_shape[window.axis + 1 :]) if window else 0
-        start += operand.layout.start if operand.layout else 0
+        start = operand.layout.start if operand.layout else 0
         column = stride(self.width_axes) or int(operand.pieces > 1)
         return Strides(tuple(map(stride, self.group_axes)), stride(self.row_axes), column, start)
 

@@ -13,13 +13,12 @@ import jax
 
 from fusednorm.kernels.ir.operands import Operand, Shape
 from fusednorm.kernels.ir.spec import Call
-from fusednorm.kernels.ir.values import in_order
 
 WIDEST_STRIDED = 1024  # About the most that a program holds, of rows that run across memory.
 _WIDEST_WITH_COPIES = 16384  # Past it, a scale for each channel is too costly to copy out to a row's width.
 _WIDEST_LOOPED = 2**16  # Wider rows are seldom many, so one program for each would leave most SMs idle.
 _CHANNELS, _FEWEST_CHANNELS = 128, 8  # That a row with no channels of its own is cut into.
-FEW_PIXELS = 64  # With fewer, the partial sums outweigh an eighth of a bf16 tensor.
+_FEW_PIXELS = 64  # With fewer, the partial sums outweigh an eighth of a bf16 tensor.
 
 
 class Split(NamedTuple):
@@ -43,15 +42,11 @@ class Split(NamedTuple):
 
 
 def split_of(call: Call) -> Split | None:
-    shape, axes, tensors = call.shape, call.spec.axes, call.tensors.values()
-    if call.region.is_merged:
+    shape, start = call.shape, call.spec.axes[0]
+    if call.region.is_merged or any(map(jax.export.is_symbolic_dim, shape)) or 0 in shape:
         return None
-    if any(map(jax.export.is_symbolic_dim, shape)) or 0 in shape or not (split := _by_layout(call)):
-        return None
-    is_simple = all(t.pieces == 1 and not t.window for t in tensors)
-    fills_samples = all(t.shape[axes[0] :] == shape[axes[0] :] for t in tensors if t.is_activation)
-    has_maximum = any(value.op == "max" for value in in_order(itertools.chain(*call.region.formulas.values())))
-    return split if is_simple and fills_samples and not has_maximum else None
+    fills_samples = all(t.shape[start:] == shape[start:] for t in call.tensors.values() if t.is_activation)
+    return _by_layout(call) if fills_samples else None
 
 
 def _by_layout(call: Call) -> Split | None:
@@ -68,7 +63,7 @@ def _by_layout(call: Call) -> Split | None:
     if rest > 1:
         return Split(start, end, pixels, rest, 1) if pixels > WIDEST_STRIDED and varying >= end else None
     shared = math.prod(shape[start:varying])
-    if varying < rank and shared >= FEW_PIXELS and pixels > _WIDEST_WITH_COPIES:
+    if varying < rank and shared >= _FEW_PIXELS and pixels > _WIDEST_WITH_COPIES:
         return Split(start, varying, shared, 1, pixels // shared)
     channels = math.gcd(pixels, _CHANNELS)
     is_huge = pixels > _WIDEST_LOOPED and channels >= _FEWEST_CHANNELS

@@ -1,7 +1,6 @@
 """Describes the launches of a call. The GPU, the interpreter and the cost report all consume these descriptions."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -64,7 +63,6 @@ class Launch:
     constants: Constants
     options: dict[str, Any]  # For the compiler.
     may_flush: bool  # Subnormals, in the maths library.
-    overwrites: tuple[int, int] | None = None  # An input, and the output that takes its memory.
     extras: tuple[Operand, ...] = ()  # Between the inputs and the outputs: counters, and arrays that are updated.
 
     @property
@@ -202,8 +200,7 @@ class _Launcher:
         rows = math.prod(operand.shape[axis] for axis in geometry.row_axes)
         runs = [(geometry.row_axes, _ROWS if rows == geometry.rows else _ROW_PROGRAMS)]
         runs += [(run, index) for index, run in enumerate(self.long_groups, 2)]
-        variable = [(run, by) for run, by in runs if not operand.window or operand.window.axis not in run]
-        variable *= not operand.layout
+        variable = [] if operand.layout else runs
 
         def scaled(stride: int, run: tuple[int, ...]) -> Scaled:
             inside = [(inner, by) for inner, by in variable if inner and run and inner > run and stride]
@@ -229,7 +226,7 @@ class _Launcher:
         return self._array(operand) | dict(
             when=self._when(operand),
             is_bool=operand.dtype == bool,
-            stays_integer=operand.dtype.kind in "iu" and self.call.region.is_merged,
+            stays_integer=operand.dtype.kind in "iu",
             is_streamed=operand.is_activation,
             widens_pairs=operand.is_activation and operand.dtype.name == "bfloat16" and not is_short_of_registers,
             is_one_row=is_shared and not (operand.is_wide and geometry.rows_are_contiguous and operand.repeated == 1),
@@ -264,19 +261,6 @@ class _Launcher:
         named = dict(groups=groups, row_programs=axes[geometry.row_axes], column_programs=axes[geometry.width_axes])
         return math.prod(geometry.groups) * row_programs * column_programs, named
 
-    def _overwrites(self, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> tuple[int, int] | None:
-        """As XLA's own kernels do, to save memory. A row that is summed has been read before any of it is stored."""
-        plan, spare = self.plan, self.in_exchanges.intersection(self.call.spec.spare)
-        # With fewer elements some threads would hold copies, and with segments a row is read again.
-        is_safe = plan.segment >= self.call.width and plan.tile_rows * plan.block >= plan.threads * plans.vector_of(
-            self.call
-        )
-        pairs = itertools.product(enumerate(inputs), enumerate(outputs))
-        alike = (
-            (i, k) for (i, a), (k, b) in pairs if a.name in spare and a.pieces == 1 and a._replace(name=b.name) == b
-        )
-        return next(alike, None) if is_safe else None
-
     def _may_contract(self) -> bool:
         """Whether a product and a sum may become one instruction, which rounds once."""
         call = self.call
@@ -285,8 +269,6 @@ class _Launcher:
             values = in_order([*self.formula.summed, *self.formula.results])
             if any(value.is_wide and is_exact(value) for value in values):
                 return False
-        elif call.kind == "backward" and any(each.maxima for each in exchanges.of_call(call).exchanges):
-            return False  # In the rewriter's regions, a maximum's gradient looks for an equal value.
         # With one column each, threads would add their own exact product to another's rounded one, and so disagree.
         is_vectorized = self.geometry.rows_are_contiguous and call.width % plans.vector_of(call) == 0
         return is_vectorized or self.plan.blocks > 1 or not self.formula.exchanges
@@ -340,23 +322,10 @@ class _Launcher:
         whole = contraction.kept_whole(formula) if call.region.is_merged else frozenset()
         text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups), bare(extras), whole)
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
-        arrays = tuple(inputs), tuple(outputs)
         options: dict[str, Any] = {"enable_fp_fusion": self._may_contract()}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:
             options["maxnreg"] = 255  # Or ptxas may spill a little to make room for programs that never come.
-        may_flush, overwrites = cheaper.may_flush(formula), self._overwrites(*arrays)
+        arrays, may_flush = (tuple(inputs), tuple(outputs)), cheaper.may_flush(formula)
         return Launch(
-            self.name,
-            self.job,
-            call,
-            text,
-            programs,
-            plan,
-            sizes,
-            *arrays,
-            constants,
-            options,
-            may_flush,
-            overwrites,
-            extras,
+            self.name, self.job, call, text, programs, plan, sizes, *arrays, constants, options, may_flush, extras
         )

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.kernels import reference
 from fusednorm.kernels.backends.planning.splitting import Split
 from fusednorm.kernels.backends.triton import launches, plans
 from fusednorm.kernels.backends.triton.codegen import cheaper, statistics_apart
@@ -22,8 +21,9 @@ from fusednorm.kernels.backends.triton.launches import Job, Launch
 from fusednorm.kernels.backends.triton.plans import Plan
 from fusednorm.kernels.ir.operands import Arrays, Operand, Shape
 from fusednorm.kernels.ir.regions import Region
-from fusednorm.kernels.ir.spec import Call, Operation
+from fusednorm.kernels.ir.spec import Call
 from fusednorm.kernels.ir.values import Value, constant, rewrite
+from fusednorm.kernels.reference import arithmetic
 
 _SLAB = 256  # Pixels. A partial sum is written and read in f32, which is then 1.6% of a bf16 tensor.
 Outputs = Mapping[Operand, Value]
@@ -32,10 +32,6 @@ Outputs = Mapping[Operand, Value]
 def candidates(call: Call, split: Split) -> Iterator[Plan]:
     """For all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
     return plans.in_strips(call, split.channels, call.kind != "forward")
-
-
-def _unnamed(value: Value) -> Value:
-    return value.arguments[0] if value.op == "named" else value
 
 
 class Passes:
@@ -93,7 +89,7 @@ class Passes:
     def _derived(self, operands: Sequence[Operand], outputs: Outputs, shape: Shape, **fields: int) -> Call:
         """A call that works out those values along the last axis of that shape."""
         region = Region(self._call.region.name, tuple((t, (value,)) for t, value in outputs.items()))
-        spec = dataclasses.replace(self._call.spec, axes=(len(shape) - 1,), spare=())
+        spec = dataclasses.replace(self._call.spec, axes=(len(shape) - 1,))
         return Call("forward", spec, region, tuple(operands), tuple(outputs), self._call.gpu, **fields)
 
     def _with_known(self, outputs: Outputs) -> Outputs:
@@ -166,17 +162,16 @@ class Passes:
         """From the operands and all that the launches wrote. One that is larger than the call's holds partial sums."""
         call, found = self._call, {}
         late = {value: self._at_own_rank(arrays[t.name]) for value, t in self._late.items()}
-        scalars = {t: arrays[t.name].reshape(t.shape) for t in self._operands if not t.is_wide}
-        scalars |= {t: late[value].sum(call.spec.axes, keepdims=True) for value, t in self._late.items()}
-        known = self._known | {value: t.loads[0] for value, t in self._late.items()}
+        scalars = {t.loads[0]: arrays[t.name].reshape(t.shape) for t in self._operands if not t.is_wide}
+        scalars = {load: array.astype(self._dtype) for load, array in scalars.items()}
+        scalars |= {value: scalars[load] for value, load in self._known.items() if load in scalars}
+        scalars |= {value: array.sum(call.spec.axes, keepdims=True) for value, array in late.items()}
         for result, value in self._formulas.items():
             if result.is_wide:
                 found[result.name] = self._at_own_rank(arrays[result.name])
             elif value in late:
                 found[result.name] = late[value]
             else:  # It has one number for each row, which XLA works out.
-                each_row = self._for_each_row(result.name)
-                region = Region(call.region.name, ((each_row, (rewrite([value], known, _unnamed)[value],)),))
-                op = Operation("forward", call.spec, region, tuple(scalars), (each_row,))
-                (found[result.name],) = reference.evaluate(op, *scalars.values())
+                (each_row,) = arithmetic.evaluate([value], scalars, self._dtype)
+                found[result.name] = jnp.broadcast_to(each_row, self._for_each_row(result.name).shape)
         return found

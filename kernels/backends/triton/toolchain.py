@@ -28,7 +28,7 @@ from fusednorm.kernels.backends.triton import plans
 from fusednorm.kernels.backends.triton.constants import Constants, triton_dtype
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.compat import lowering_rules, staging
-from fusednorm.kernels.hlo.traffic import BYTES_NOTE, KERNEL_NOTE
+from fusednorm.kernels.hlo.traffic import KERNEL_NOTE
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import stored
 from fusednorm.kernels.ir.spec import logger
@@ -125,8 +125,7 @@ def _can_join_a_group(launch: Launch) -> bool:
     """Whether it works out all of its call's formulas, as they stand, and nobody asked for this very kernel."""
     call = launch.call
     is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.moments
-    is_simple = all(t.pieces == 1 and not t.window and not t.layout for t in call.tensors.values())
-    return is_whole and is_simple and call.spec.implementation is None
+    return is_whole and not call.region.is_merged and call.spec.implementation is None
 
 
 def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
@@ -135,15 +134,9 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
         with _compiling(launch), jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = lowering_rules.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
             _forget_old_kernels(kernel_of(launch.source, launch.name))
-        if launch.overwrites:
-            lowering_rules.alias(lowered[0].owner, *launch.overwrites)
         note = noted.note_of(launch)
         for key in (KERNEL_NOTE, noted.KEY) if _can_join_a_group(launch) else (KERNEL_NOTE,):
             lowering_rules.annotate(lowered[0].owner, key, note)
-        if any(operand.window for operand in launch.inputs):  # XLA's text shows only the whole array.
-            lowering_rules.annotate(
-                lowered[0].owner, BYTES_NOTE, str(sum(t.nbytes for t in launch.inputs + launch.outputs))
-            )
         return lowered
 
     return staging.stage(lower, arrays, stored(launch.outputs))

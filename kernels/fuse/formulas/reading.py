@@ -260,7 +260,7 @@ class Reader:
         if not is_wide:
             value = Value(op, *terms)
         elif size <= _MOST_TERMS:
-            value = functools.reduce(functools.partial(apply, REDUCTIONS[op].combiner), terms)
+            value = functools.reduce(functools.partial(apply, REDUCTIONS[op]), terms)
         else:
             value = Value("block_max", *terms, attribute=size) if terms[0].is_wide else terms[0]
         return -value if how == "min" else value

@@ -120,7 +120,7 @@ def _summed(
     if kept * len(by_place) != size or any(columns) != all(columns):
         raise DeclinedError(Reason.LAYOUT, "it sums parts of its rows")
     is_along = over_columns and not any(columns)
-    combine = functools.partial(apply, REDUCTIONS[how].combiner)
+    combine = functools.partial(apply, REDUCTIONS[how])
     return {at: apply(how, *each) if is_along else functools.reduce(combine, each) for at, each in by_place.items()}
 
 
