@@ -25,6 +25,7 @@ class Unset(enum.Enum):
 
 UNSET = Unset.UNSET
 Residual = ArrayLike | Unset | None
+FUSED_OPTIONS = ("promote_stats", "scale_offset", "residual_dtype", "implementation", "interpret", "round_before_scale")
 
 
 def check_arguments(layer: Any) -> None:
@@ -125,5 +126,4 @@ def apply_to_groups(layer: Any, x: jax.Array, scale: Any, bias: Any, mask: Array
 
 def fused_options(layer: Any) -> dict[str, Any]:
     """The arguments that a fused layer has beyond Flax's."""
-    names = ("promote_stats", "scale_offset", "round_before_scale", "residual_dtype", "implementation", "interpret")
-    return {name: getattr(layer, name) for name in names if name in vars(layer)}
+    return {name: getattr(layer, name) for name in FUSED_OPTIONS if name in vars(layer)}

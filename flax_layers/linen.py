@@ -55,10 +55,9 @@ def run_fused(
     )
 
 
-class _CatchesOtherLibrariesHabits:
-    """Looks at the arguments as the user wrote them. `__post_init__` would also see each of Flax's many clones."""
-
+class _ChecksArguments:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        """Catches other libraries' habits. Only here are the arguments as the user wrote them, and not a clone's."""
         fields = getattr(cls, "__dataclass_fields__", {})
         if foreign := [name for name in ("num_features", "rngs") if name in kwargs and name not in fields]:
             raise TypeError(
@@ -73,8 +72,12 @@ class _CatchesOtherLibrariesHabits:
             )
         return super().__new__(cls)
 
+    def __post_init__(self) -> None:
+        layer.check_arguments(self)
+        super().__post_init__()  # type: ignore[misc]
 
-class FusedLayerNorm(_CatchesOtherLibrariesHabits, LayerNorm):
+
+class FusedLayerNorm(_ChecksArguments, LayerNorm):
     """`flax.linen.LayerNorm` on fused kernels, with the same arguments, parameters and automatic name.
 
     Attributes:
@@ -100,17 +103,13 @@ class FusedLayerNorm(_CatchesOtherLibrariesHabits, LayerNorm):
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
     interpret: bool = dataclasses.field(default=False, kw_only=True)
 
-    def __post_init__(self) -> None:
-        layer.check_arguments(self)
-        super().__post_init__()
-
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: layer.Residual = layer.UNSET) -> Any:
         """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
         return run_fused(self, x, mask=mask, residual=residual, **layer.fused_options(self))
 
 
-class FusedRMSNorm(_CatchesOtherLibrariesHabits, RMSNorm):
+class FusedRMSNorm(_ChecksArguments, RMSNorm):
     """`flax.linen.RMSNorm` on fused kernels, with the same arguments, parameters and automatic name.
 
     `round_before_scale` rounds the normalized row to the result's dtype before scaling it, as Llama does. The other
@@ -125,17 +124,13 @@ class FusedRMSNorm(_CatchesOtherLibrariesHabits, RMSNorm):
     interpret: bool = dataclasses.field(default=False, kw_only=True)
     round_before_scale: bool = dataclasses.field(default=False, kw_only=True)
 
-    def __post_init__(self) -> None:
-        layer.check_arguments(self)
-        super().__post_init__()
-
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: layer.Residual = layer.UNSET) -> Any:
         """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
         return run_fused(self, x, mask=mask, residual=residual, **layer.fused_options(self))
 
 
-class FusedGroupNorm(_CatchesOtherLibrariesHabits, GroupNorm):
+class FusedGroupNorm(_ChecksArguments, GroupNorm):
     """`flax.linen.GroupNorm` on fused kernels, with the same arguments, parameters and automatic name.
 
     `activation` is an elementwise function, such as `nn.silu`, that runs inside the kernels. The other new arguments
@@ -148,10 +143,6 @@ class FusedGroupNorm(_CatchesOtherLibrariesHabits, GroupNorm):
     scale_offset: float = dataclasses.field(default=0.0, kw_only=True)
     implementation: str | None = dataclasses.field(default=None, kw_only=True)
     interpret: bool = dataclasses.field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        layer.check_arguments(self)
-        super().__post_init__()
 
     @nn.compact
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:

@@ -17,18 +17,29 @@ from fusednorm.kernels.api.grouping import Activation, group_count
 
 __all__ = ["FusedGroupNorm", "FusedLayerNorm", "FusedRMSNorm"]
 
-_NO_METADATA: Mapping[str, Any] = MappingProxyType({})
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
 _ZEROS = nnx.initializers.zeros_init()
 
 
-def _check_parameters(num_features: Any, param_dtype: Any) -> None:
-    """Before Flax's constructor makes them, which would fail with no word of the argument at fault."""
-    validation.inexact_dtype("param_dtype", param_dtype, jnp.dtype("float32"))
+def _construct(cls: Any, self: Any, flax_options: Mapping[str, Any] = _EMPTY, **arguments: Any) -> None:
+    """The body of each constructor: hands Flax's arguments on to Flax's, and keeps the others as attributes."""
+    own = {name: arguments.pop(name) for name in ("activation", *layer.FUSED_OPTIONS) if name in arguments}
+    arguments, num_features = arguments | dict(flax_options), arguments["num_features"]
+    # Flax would fail on these as it makes the parameters, with no word of the argument at fault.
+    validation.inexact_dtype("param_dtype", arguments.get("param_dtype"), jnp.dtype("float32"))
     if isinstance(num_features, tuple | list | float) or (isinstance(num_features, int) and num_features < 0):
         raise ValueError(
             f"num_features must be the number of features, but got {num_features!r}. "
             "For several feature_axes, pass the product of their sizes."
         )
+    if "num_groups" in arguments:
+        group_count(num_features, arguments["num_groups"], arguments["group_size"])
+    arguments["scale_init"] = layer.scale_initializer(arguments["scale_init"], own["scale_offset"])
+    super(cls, self).__init__(**arguments)
+    own["scale_offset"] = float(own["scale_offset"])  # An array would join the state, and so the checkpoint.
+    for name, value in own.items():
+        setattr(self, name, value)
+    layer.check_arguments(self)
 
 
 def _run_fused(
@@ -83,40 +94,15 @@ class FusedLayerNorm(LayerNorm):
         use_fast_variance: bool = True,
         promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
         rngs: nnx.Rngs,
-        bias_metadata: Mapping[str, Any] = _NO_METADATA,
-        scale_metadata: Mapping[str, Any] = _NO_METADATA,
+        bias_metadata: Mapping[str, Any] = _EMPTY,
+        scale_metadata: Mapping[str, Any] = _EMPTY,
         promote_stats: bool = True,
         scale_offset: float = 0.0,
         residual_dtype: Dtype | None = None,
         implementation: str | None = None,
         interpret: bool = False,
     ) -> None:
-        _check_parameters(num_features, param_dtype)
-        super().__init__(
-            num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_bias=use_bias,
-            use_scale=use_scale,
-            bias_init=bias_init,
-            scale_init=layer.scale_initializer(scale_init, scale_offset),
-            reduction_axes=reduction_axes,
-            feature_axes=feature_axes,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            rngs=rngs,
-            bias_metadata=bias_metadata,
-            scale_metadata=scale_metadata,
-        )
-        self.promote_stats = promote_stats
-        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
-        self.residual_dtype = residual_dtype
-        self.implementation = implementation
-        self.interpret = interpret
-        layer.check_arguments(self)
+        _construct(FusedLayerNorm, **locals())
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None, residual: layer.Residual = layer.UNSET) -> Any:
         """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
@@ -146,7 +132,7 @@ class FusedRMSNorm(RMSNorm):
         use_fast_variance: bool = True,
         promote_dtype: PromoteDtypeFn = dtypes.promote_dtype,
         rngs: nnx.Rngs,
-        scale_metadata: Mapping[str, Any] = _NO_METADATA,
+        scale_metadata: Mapping[str, Any] = _EMPTY,
         promote_stats: bool = True,
         scale_offset: float = 0.0,
         residual_dtype: Dtype | None = None,
@@ -154,30 +140,7 @@ class FusedRMSNorm(RMSNorm):
         interpret: bool = False,
         round_before_scale: bool = False,
     ) -> None:
-        _check_parameters(num_features, param_dtype)
-        super().__init__(
-            num_features,
-            epsilon=epsilon,
-            dtype=dtype,
-            param_dtype=param_dtype,
-            use_scale=use_scale,
-            scale_init=layer.scale_initializer(scale_init, scale_offset),
-            reduction_axes=reduction_axes,
-            feature_axes=feature_axes,
-            axis_name=axis_name,
-            axis_index_groups=axis_index_groups,
-            use_fast_variance=use_fast_variance,
-            promote_dtype=promote_dtype,
-            rngs=rngs,
-            scale_metadata=scale_metadata,
-        )
-        self.promote_stats = promote_stats
-        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
-        self.residual_dtype = residual_dtype
-        self.implementation = implementation
-        self.interpret = interpret
-        self.round_before_scale = round_before_scale
-        layer.check_arguments(self)
+        _construct(FusedRMSNorm, **locals())
 
     def __call__(self, x: ArrayLike, mask: ArrayLike | None = None, *, residual: layer.Residual = layer.UNSET) -> Any:
         """The norm of x. With `residual=`, even None, the pair of the norm of `x + residual` and that sum."""
@@ -205,16 +168,7 @@ class FusedGroupNorm(GroupNorm):
         interpret: bool = False,
         **flax_options: Any,
     ) -> None:
-        _check_parameters(num_features, flax_options.get("param_dtype"))
-        group_count(num_features, num_groups, group_size)
-        scale_init = layer.scale_initializer(scale_init, scale_offset)
-        super().__init__(num_features, num_groups, group_size, scale_init=scale_init, **flax_options)
-        self.activation = activation
-        self.promote_stats = promote_stats
-        self.scale_offset = float(scale_offset)  # An array would join the state, and so the checkpoint.
-        self.implementation = implementation
-        self.interpret = interpret
-        layer.check_arguments(self)
+        _construct(FusedGroupNorm, **locals())
 
     def __call__(self, x: ArrayLike, *, mask: ArrayLike | None = None) -> Any:
         x, (scale, bias) = validation.array("x", x), (None if v is None else v[...] for v in (self.scale, self.bias))
