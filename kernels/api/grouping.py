@@ -53,7 +53,7 @@ def normalize_groups(
     mask: ArrayLike | None = None,
     **options: Any,
 ) -> jax.Array:
-    """`options` go to `normalize`."""
+    """The entry behind `group_norm` and its layers. `options` go to `normalize`."""
     x = validation.array("x", x)
     (last,) = validation.axes(-1, x.shape)
     groups = group_count(x.shape[-1], num_groups, group_size)

@@ -32,13 +32,13 @@ def compute_dtype(dtypes: Iterable[np.dtype]) -> np.dtype:
 
 
 def run_spec(axes: tuple[int, ...], dtype: np.dtype, implementation: Any, interpret: Any) -> Spec:
-    """With what the environment says now."""
+    """How to run, from the user's options and what the environment says now."""
     forced, preferred = validation.implementation(implementation), validation.preferred_implementation()
     return Spec(axes, dtype, forced, preferred, validation.flag("interpret", interpret), validation.sm_margin())
 
 
 def _described(name: str, array: jax.Array, spec: Spec) -> Operand:
-    """An InstanceNorm's scale has one number for each row, and only Pallas needs a copy for each column."""
+    """The array as an operand. A parameter with one number for each row is a scalar, except for Pallas."""
     operand, is_for_pallas = plain_operand(name, array.dtype), (spec.implementation or spec.preferred) == "pallas"
     is_scalar = operand.is_parameter and not is_for_pallas and all(array.shape[axis] == 1 for axis in spec.axes)
     return operand._replace(role="scalar") if is_scalar else operand

@@ -25,7 +25,7 @@ def array(name: str, value: Any) -> jax.Array:
 
 
 def axes(axis: int | Iterable[int], shape: Shape, name: str = "axis") -> tuple[int, ...]:
-    """Sorted and non-negative. As in Flax, an axis named twice counts once."""
+    """The axes, sorted and non-negative. As in Flax, an axis named twice counts once."""
     try:
         given = [operator.index(a) for a in (axis if isinstance(axis, Iterable) else (axis,))]
     except TypeError:
@@ -57,7 +57,7 @@ def number(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    """Any text would be true, "no" included."""
+    """The value as a bool. Text is refused, since even "no" would be true."""
     if value is not None and (np.ndim(value) or value not in (False, True)):
         raise TypeError(f"{name} must be True or False, but got {value!r}. Pass a bool.")
     return bool(value)

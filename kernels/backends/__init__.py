@@ -59,7 +59,7 @@ def load(name: str) -> Backend:
 
 
 def candidate_plans(name: str, call: Call) -> list[dict[str, int]]:
-    """As `tuning.tuned_plan` would return them."""
+    """That back end's distinct candidates, in the form that `tuning.tuned_plan` gives."""
     return [dataclasses.asdict(plan) for plan in dict.fromkeys(load(name).candidates(call))]
 
 

@@ -40,7 +40,7 @@ def to_any_kernel(call: Call) -> Objection | None:
 
 
 def _measured_fastest(call: Call) -> str | None:
-    """Unless the plan that won is no longer valid."""
+    """The back end that won in tuning, unless the plan that it won with is no longer valid."""
     name = tuning.tuned_backend(call)
     if name is None or tuning.tuned_plan(name, call) is None or backends.load(name).refusal(call):
         return name
@@ -48,7 +48,7 @@ def _measured_fastest(call: Call) -> str | None:
 
 
 def _is_too_small(backend: backends.Backend, call: Call) -> bool:
-    """As in decoding, where launches take the time. One that can't be captured also splits the graph around it."""
+    """Whether a launch outside a CUDA graph would cost more than the kernel saves, as in decoding."""
     spec = call.spec
     is_free = not (spec.differentiated or spec.preferred or spec.needs_kernel)
     return is_free and call.largest.nbytes < _SMALL_BYTES and not backend.joins_cuda_graphs()

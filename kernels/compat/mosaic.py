@@ -77,7 +77,7 @@ def compile_interpreted(
 
 
 def found_a_race() -> bool:
-    """In the last kernel. JAX 0.12 raises by itself, but 0.11 only prints."""
+    """Whether the last kernel had a race. JAX 0.12 raises by itself, but 0.11 only prints."""
     return gpu_callbacks.get_races().races_found
 
 

@@ -27,21 +27,21 @@ from jaxlib.mlir.dialects import stablehlo
 
 from fusednorm.kernels.compat import lowering_rules
 
-Tiling = np.ndarray  # Device numbers, laid out as an array's axes and then one more for copies.
+DeviceGrid = np.ndarray  # Device numbers, laid out as an array's axes and then one more for copies.
 SHARDS = "fusednorm_shards"  # The axis name, over all devices, that a per-shard function may use.
 # Looked up now, since a failure inside XLA's callback would be too late to fall back.
 _tiled, _COPIES = xla_client.HloSharding.subgroup_with_device_ordering, xla_client.OpSharding.Type.REPLICATED
 _MOST_CALLBACKS = 16  # One for each interpreted launch. A split reduction has two for each round, and a last.
 
 
-def _decode(sharding: Any, rank: int, count: int) -> Tiling:
+def _decode(sharding: Any, rank: int, count: int) -> DeviceGrid:
     if not sharding.is_tiled():
         return np.arange(count).reshape((1,) * rank + (count,))
     return np.reshape(sharding.tile_assignment_devices(), [*sharding.tile_assignment_dimensions()[:rank], -1])
 
 
 # From the tilings proposed for the operands and then the results: the per-shard function, and the tilings it needs.
-Partition = Callable[[Sequence[Tiling]], tuple[Callable[..., list[jax.Array]], Sequence[Tiling]]]
+Partition = Callable[[Sequence[DeviceGrid]], tuple[Callable[..., list[jax.Array]], Sequence[DeviceGrid]]]
 
 
 class CallbackSlots:
@@ -54,13 +54,13 @@ class CallbackSlots:
             ctx.module_context.add_host_callback(lambda *arrays, index=index: self._callbacks[index](*arrays))
 
     def fill_from(self, shard: mlir.LoweringRuleContext) -> None:
-        """Call this before the shard emits its callbacks, so that their numbers are those of the slots."""
+        """Gives the slots to the shard's callbacks. Call it before the shard emits any."""
         self._callbacks = shard.module_context.host_callbacks
         self._callbacks.extend([None] * self._first)
 
 
 class _Sharding(jax.sharding.Sharding):
-    def __init__(self, tiling: Tiling) -> None:
+    def __init__(self, tiling: DeviceGrid) -> None:
         super().__init__()
         self._tiling = tiling
 
@@ -86,26 +86,26 @@ class _Partitioner:
         context = ctx.module_context
         self.module_context = types.SimpleNamespace(platforms=context.platforms, backend=context.backend)
 
-    def unflatten_arg_shape(self, shape: Any, sharding: Any) -> Tiling:
+    def unflatten_arg_shape(self, shape: Any, sharding: Any) -> DeviceGrid:
         return _decode(sharding, len(shape.dimensions()), self._team_size)
 
-    def unflatten_arg_shapes(self, shapes: Sequence[Any], shardings: Sequence[Any]) -> list[Tiling]:
+    def unflatten_arg_shapes(self, shapes: Sequence[Any], shardings: Sequence[Any]) -> list[DeviceGrid]:
         return list(map(self.unflatten_arg_shape, shapes, shardings))
 
-    def partition(self, mesh: Any, operands: list[Tiling], results: list[Tiling]) -> tuple[Any, ...]:
+    def partition(self, mesh: Any, operands: list[DeviceGrid], results: list[DeviceGrid]) -> tuple[Any, ...]:
         function, tilings = self._partition(operands + results)
         shardings = list(map(_Sharding, tilings))
         return mesh, function, shardings[len(operands) :], shardings[: len(operands)]
 
-    def infer_sharding_from_operands(self, mesh: Any, operands: list[Tiling], _: Any) -> list[_Sharding]:
-        """Only the older GSPMD partitioner asks."""
+    def infer_sharding_from_operands(self, mesh: Any, operands: list[DeviceGrid], _: Any) -> list[_Sharding]:
+        """The results' shardings, for which only the older GSPMD partitioner asks."""
         return self.partition(mesh, operands, operands[:1] * self._result_count)[2]
 
 
 def emit_partitioned(
     ctx: mlir.LoweringRuleContext, values: Sequence[Any], partition: Partition, rule: str, key: str | None
 ) -> list[Any]:
-    """`key` must cover all that the shards' code depends on. None makes the call unlike any other."""
+    """Emits the call. `key` must cover all that the shards' code depends on, and None makes it unlike any other."""
     key = key or uuid.uuid4().hex
     # JAX holds them weakly. Programs with one key share one, which lives as long as any of them.
     partitioner = _sharding_callbacks.setdefault(key.encode(), _Partitioner(ctx, partition))

@@ -1,32 +1,26 @@
 """The tangent and the backward of a layer's norm, as formulas.
 
-An elementwise operation multiplies each argument's tangent by a slope, and so is its own transpose. So is the Jacobian
-of a norm. So the table's slopes serve both directions.
+An elementwise operation multiplies each argument's tangent by a slope, which is its own transpose. The Jacobian of a
+norm is symmetric too. So the same formulas serve both directions.
 """
 
 import collections
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
-from fusednorm.kernels.ir.table import ELEMENTWISE
+from fusednorm.kernels.ir.table import ELEMENTWISE, Slope
 from fusednorm.kernels.ir.values import Statistics, Value, apply, in_order, total
 
 
-def _elementwise(y: Value) -> list[tuple[Value, Callable[[Value], Value]]]:
-    """Each argument that y moves with, and how."""
-
-    def times(slope: Value) -> Callable[[Value], Value]:
-        return lambda t: t.times(slope)
-
-    def of_record(slope: Callable[..., Value]) -> Callable[[Value], Value]:
-        return lambda t: slope(t, y, *y.arguments)
-
+def _slopes(y: Value) -> list[tuple[Value, Slope]]:
+    """Each argument that an elementwise y moves with, and its slope, in the table's form."""
     if y.op == "mul" and y.arguments[0] == y.arguments[1]:
-        return [(y.arguments[0], times(y.arguments[0] * 2.0))]
+        return [(y.arguments[0], lambda t, y, x, _: t.times(x * 2.0))]
     if y.op == "deferred":  # It lies only inside slopes, which the reference differentiates.
         return []
     if y.op == "slopes":
-        return list(zip(y.arguments[1::2], map(times, y.arguments[2::2]), strict=True))
-    return [(x, of_record(slope)) for x, slope in zip(y.arguments, ELEMENTWISE[y.op].slopes, strict=True) if slope]
+        pairs = zip(y.arguments[1::2], y.arguments[2::2], strict=True)
+        return [(x, lambda t, *_, slope=slope: t.times(slope)) for x, slope in pairs]
+    return [(x, slope) for x, slope in zip(y.arguments, ELEMENTWISE[y.op].slopes, strict=True) if slope]
 
 
 def _jacobian(xhat: Value, v: Value) -> Value:
@@ -54,7 +48,7 @@ def tangents(roots: Iterable[Value], given: Mapping[Value, Value]) -> dict[Value
             if epsilon in moved:
                 terms.append(y * (moved[epsilon] * _by_epsilon(norm)))
         elif y.op != "norm" and not y.is_bool and any(x in moved for x in y.arguments):
-            terms = [linear(moved[x]) for x, linear in _elementwise(y) if x in moved]
+            terms = [slope(moved[x], y, *y.arguments) for x, slope in _slopes(y) if x in moved]
         if terms:
             moved[y] = total(terms)
     return moved
@@ -76,8 +70,8 @@ def cotangents(given: Mapping[Value, Value]) -> dict[Value, Value]:
             terms[x].append(_jacobian(y, t))
             terms[norm.arguments[0]].append(apply("sum", t * y) * _by_epsilon(norm))
         elif y.arguments:
-            for x, linear in _elementwise(y):
-                (by_column if y.is_wide and not x.is_wide else terms)[x].append(linear(t))
+            for x, slope in _slopes(y):
+                (by_column if y.is_wide and not x.is_wide else terms)[x].append(slope(t, y, *y.arguments))
     return found
 
 

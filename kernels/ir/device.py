@@ -78,7 +78,7 @@ def _models_of(client: Any) -> dict[Gpu, int]:
 def peers(device: Any) -> dict[Gpu, int]:
     """The job's models of that device's architecture, with their bytes of memory, or 0 where JAX does not say.
 
-    Every host got the same list of devices as the job started. It is empty for an absent GPU that is not on that list.
+    Every host got the same list of devices as the job started. An absent GPU that is not on that list has no peers.
     """
     real, own = _local_device() if is_absent(device) else device, Gpu.of(device)
     models = _models_of(real.client) if real else {}
@@ -87,7 +87,7 @@ def peers(device: Any) -> dict[Gpu, int]:
 
 
 def planned_for(device: Any) -> Gpu:
-    """The device's own model. With other hosts it is one that they all find: the job's smallest, or the usual one."""
+    """The device's own model. With other hosts, one that all agree on: the job's smallest, or the usual one."""
     own = Gpu.of(device)
     if not has_other_hosts():
         return own

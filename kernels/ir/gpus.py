@@ -7,7 +7,7 @@ from fusednorm.kernels.ir.device import A100, B200, H100, L40S, Gpu
 
 
 class Model(NamedTuple):
-    """Clocks and SM counts are the published ones. The other two figures are estimated from the datasheet's."""
+    """A model of GPU. Its clock and SM count are the published ones, and its speed and memory are estimates."""
 
     pattern: str  # In the name that the driver gives.
     compute_capability: int

@@ -1,11 +1,11 @@
-"""The one description of an array that a primitive reads or writes.
+"""The one description of an array that a call reads or writes.
 
 Every array has the call's rank, with size 1 where it broadcasts. A derivative has its array's name after a `d`.
 """
 
 import math
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,14 +14,15 @@ from fusednorm.kernels.ir.values import Load, Pieces, Value
 
 Shape = tuple[int, ...]
 Arrays = dict[str, jax.Array]
+Counter = TypeVar("Counter")
 # A scalar has at most one number for each row. A statistic is one that a forward saves for its backward's kernels.
 Role = Literal["activation", "parameter", "scalar", "statistic"]
 
 
-class Move(NamedTuple):
+class Move(NamedTuple, Generic[Counter]):
     """An offset that a kernel finds as it runs, as XLA finds that of a dynamic slice."""
 
-    counter: Any  # The integer that it depends on: in a kernel, its name.
+    counter: Counter  # The integer that it depends on: one of XLA's arrays, or in a kernel that operand's name.
     sign: int
     offset: int
     wrap: int  # Added to a negative place.
@@ -35,7 +36,7 @@ class Layout(NamedTuple):
     strides: Shape  # For each of the call's axes.
     start: int
     size: int  # Of the array.
-    moves: tuple[Move, ...] = ()
+    moves: tuple[Move[str], ...] = ()
     slab: int = 0  # Of a sum over rows: the stride between its partial sums.
     slabs: int = 0  # How many there must be, if that is fixed.
     slabs_last: bool = False  # The other strides are then still to be multiplied by their number.
@@ -92,7 +93,7 @@ class Operand(NamedTuple):
         return self._replace(shape=tuple(1 if axis in self.broadcast else size for axis, size in enumerate(full)))
 
     def summed_axes(self, row_axes: tuple[int, ...]) -> tuple[int, ...]:
-        """Of a result. A scalar's formula has the sum along the row in it already."""
+        """The axes that a result is still to be summed over. A scalar's formula has the sum along the row in it."""
         return tuple(axis for axis in self.broadcast if self.is_wide or axis not in row_axes)
 
     def gradient(self) -> "Operand":
@@ -113,5 +114,5 @@ def unit_axes(shape: Shape) -> tuple[int, ...]:
 
 
 def shifted(axes: tuple[int, ...], position: int) -> tuple[int, ...]:
-    """Once an axis is inserted at that position."""
+    """The axes' numbers once a new axis is inserted at that position."""
     return tuple(axis + (axis >= position) for axis in axes)

@@ -70,7 +70,7 @@ class Region:
 
     @property
     def is_merged(self) -> bool:
-        """Its outputs are then its call's results, and that call's kind says only whether programs are persistent."""
+        """Whether the pass made it. Its call's kind then says only whether programs are persistent."""
         return bool(self.direction)
 
     @property

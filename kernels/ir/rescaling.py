@@ -18,6 +18,9 @@ import numpy as np
 from fusednorm.kernels.ir.values import ONE, ZERO, Value, apply, constant
 
 MOST_STEPS = 3
+# How often a kernel may sum a row again. A constant row comes within a few ulps of its mean, lands on it, and then sums
+# only zeros. Native bf16 may need more, and a huge row also takes its factor down and back.
+MOST_ROUNDS = 4 + 2 * MOST_STEPS
 ROOT_DIVISOR = 2.0**20  # The root of a sum of 2^38 squares then fits.
 _NEVER_SUBNORMAL = 2.0**-99
 
@@ -46,7 +49,7 @@ def _where(condition: Value, if_true: Value | float, if_false: Value | float) ->
 
 
 class Moments(NamedTuple):
-    """Of one of our own norms, for formulas. A constant row has no factor under 1, or epsilon would vanish."""
+    """A norm's statistics, as formulas. A constant row has no factor under 1, or epsilon would vanish."""
 
     epsilon: Value
     factor: Value

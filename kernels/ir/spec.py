@@ -41,7 +41,7 @@ class Spec:
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
-    """What a primitive computes, whatever the sizes: some of a region's outputs, their tangents, or gradients."""
+    """What a primitive computes, whatever the sizes: a region's outputs, their tangents, or gradients."""
 
     kind: Kind
     spec: Spec
@@ -56,18 +56,22 @@ class Operation:
 
     @property
     def formulas(self) -> Mapping[str, Pieces]:
-        """Of the results, in terms of the operands."""
+        """Each result's pieces, in terms of the operands."""
         return _formulas(self)
 
     @property
+    def roots(self) -> Pieces:
+        return tuple(itertools.chain(*self.formulas.values()))
+
+    @property
     def saved_statistics(self) -> dict[Value, Value]:
-        """The values in a derivative's formulas that it has as operands too. The reference works them out again."""
+        """The load of each statistic that the forward saved for this derivative. The reference ignores them."""
         given = {self.region.formulas[t.name][0].arguments[0]: t.loads[0] for t in self.operands if t.is_statistic}
         new = _in_a_derivative(self, given)
         return {new[value]: load for value, load in given.items()}
 
     def call(self, arrays: Iterable[Any], gpu: Gpu) -> "Call":
-        """For the operands' arrays, or their types."""
+        """This operation with the sizes of those arrays, or types, as its operands."""
         sized = tuple(operand._replace(shape=a.shape) for operand, a in zip(self.operands, arrays, strict=True))
         full = full_shape(operand.shape for operand in sized)
         return Call(self.kind, self.spec, self.region, sized, tuple(r.within(full) for r in self.results), gpu)
@@ -86,7 +90,7 @@ class Call(Operation):
 
     @property
     def shape(self) -> Shape:
-        """With the width of one piece."""
+        """The broadcast of the operands' shapes, with the width of one piece."""
         return full_shape(t.shape for t in self.operands)
 
     @property

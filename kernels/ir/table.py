@@ -60,7 +60,7 @@ def _to_bits(x: Any, dtype: Any) -> Any:
 
 SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-LOGIC = ("and", "or", "xor", "not")
+LOGIC = {"and": (FLAT, FLAT), "or": (FLAT, FLAT), "xor": (FLAT, FLAT), "not": (FLAT,)}  # With their slopes.
 ELEMENTWISE = {
     "add": Elementwise("add", "add", lax.add, (_same, _same)),
     "sub": Elementwise("sub", "subtract", lax.sub, (_same, lambda t, *_: -t)),
@@ -94,7 +94,7 @@ ELEMENTWISE = {
     **{name: Elementwise(name, name, getattr(lax, name), (FLAT,)) for name in ("sign", "floor", "ceil")},
     "rint": Elementwise(None, "round-nearest-even", jnp.round, (FLAT,)),
     "stop_gradient": Elementwise("stop_gradient", None, lax.stop_gradient, (FLAT,)),
-    # These three round to the dtype in the attribute. Gradients stay wide until they are stored, except in a `cast`,
+    # The next three round to the dtype in the attribute. Gradients stay wide until they are stored, except in a `cast`,
     # which is a user's to 8 bits. Derivatives see a `round`'s result, and a `round_forward`'s argument.
     "round": Elementwise(None, None, round_to, (_same,)),
     "round_forward": Elementwise(None, None, round_to, (_same,)),
@@ -103,15 +103,9 @@ ELEMENTWISE = {
         None, "reduce-precision", lambda x, bits: lax.reduce_precision(x, *bits), (_also_rounded,)
     ),
     **{name: Elementwise(name, "compare", getattr(lax, name), (FLAT, FLAT), gives_bool=True) for name in COMPARISONS},
-    **{
-        name: Elementwise(name, name, getattr(jnp, f"logical_{name}"), (FLAT,) * (1 + (name != "not")), gives_bool=True)
-        for name in LOGIC
-    },
+    **{name: Elementwise(name, name, getattr(jnp, f"logical_{name}"), flat, True) for name, flat in LOGIC.items()},
     # Only the pass has integers. They keep their own dtypes, and also take sums, products, choices and comparisons.
-    **{
-        f"bit_{name}": Elementwise(None, None, getattr(lax, f"bitwise_{name}"), (FLAT,) * (1 + (name != "not")))
-        for name in LOGIC
-    },
+    **{f"bit_{name}": Elementwise(None, None, getattr(lax, f"bitwise_{name}"), flat) for name, flat in LOGIC.items()},
     **{name: Elementwise(None, name.replace("_", "-"), getattr(lax, name), (FLAT, FLAT)) for name in SHIFTS},
     "to_integer": Elementwise(None, None, _cast, (FLAT,)),  # Of a float: towards 0, saturating, and 0 for a NaN.
     "wrap": Elementwise(None, None, _cast, (FLAT,)),  # From one integer dtype to another.

@@ -41,7 +41,7 @@ class Statistics(NamedTuple):
 
 
 class Value:
-    """Equal formulas are equal values, so repeated expressions merge, and identical layers share their kernels."""
+    """A node of a formula. Equal formulas are equal, so repeated expressions merge and layers share kernels."""
 
     __slots__ = ("_digest", "arguments", "attribute", "is_bool", "is_wide", "op")
 
@@ -93,7 +93,7 @@ class Value:
         return apply(op, self, *others, attribute=attribute)
 
     def times(self, slope: "Value") -> "Value":
-        """A slope that is 1 or 0, as relu's, selects. That is cheaper, and keeps a NaN out where it is 0."""
+        """The product with a slope. One that is 1 or 0, as relu's, selects, which is cheaper and keeps a NaN out."""
         is_step = slope.op == "select" and slope.arguments[1:] == (ONE, ZERO)
         return apply("select", slope.arguments[0], self, 0.0) if is_step else self * slope
 

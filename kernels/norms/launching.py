@@ -20,7 +20,7 @@ _first_failures: dict[tuple[str, type], str] = {}
 
 
 def _shortened(text: str) -> str:
-    """Compilers put the source first and the reason last."""
+    """Both ends of a long text, since compilers put the source first and the reason last."""
     return text if len(text) <= 400 else f"{text[:150]} ... {text[-250:]}"
 
 
@@ -64,7 +64,7 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
             logger.info("%s: not %s, because %s", call, name, fault)
         else:
             why = "; ".join(faults + reasons) or ("it is forced" if call.spec.implementation else "it comes first")
-            logger.info("%s: %s%s, because %s", call, name, " interpreted" * call.spec.interpret, why)
+            logger.info("%s: %s, because %s", call, f"{name} interpreted" if call.spec.interpret else name, why)
             if faults:
                 backends.warn_once(f"fusednorm is using its {name} kernels, because of a fault in {'; '.join(faults)}.")
             return lowered

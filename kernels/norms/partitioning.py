@@ -56,7 +56,7 @@ class _Shards:
     slots: CallbackSlots | None
 
     def cache_key(self, platforms: Sequence[str], client: Any) -> str:
-        """The shards' code is not in the program that JAX hashes, so this stands for it."""
+        """A digest of all that the shards' code depends on, since that code is not in the program that JAX hashes."""
         faults = [backends.load(name).missing(self.call) for name in backends.BACKENDS]
         if jax.config.jax_compilation_cache_dir:  # Or a passing failure's fallback would stay on disk for good.
             faults.append(launching.first_that_compiles(self.call, client))
@@ -80,7 +80,7 @@ class _Shards:
         return function, [tiling.evenly_for(tensor.shape).devices for tensor in tensors]
 
     def _summable_by_teams(self, tiling: Tiling) -> Tiling:
-        """In a partly manual `shard_map`, XLA renumbers each team's devices, so a sum can only span a whole team."""
+        """A tiling whose sums span whole teams, since XLA renumbers their devices in a partly manual `shard_map`."""
         tiling = tiling.whole_along(self.op.spec.axes)
         for result in self.op.results:
             if tiling.shards_along(result.summed_axes(self.op.spec.axes)) < math.prod(tiling.tiles):
@@ -89,9 +89,7 @@ class _Shards:
 
     def _run_shard(self, tiling: Tiling, operands: Sequence[jax.Array]) -> list[jax.Array]:
         spec = self.op.spec
-        partial = [
-            result for result in self.op.results if tiling.shards_along(result.summed_axes(self.op.spec.axes)) > 1
-        ]
+        partial = [result for result in self.op.results if tiling.shards_along(result.summed_axes(spec.axes)) > 1]
         # A gradient stays wide until its last sum.
         results = tuple(r._replace(dtype=spec.compute_dtype) if r in partial else r for r in self.op.results)
         op = dataclasses.replace(self.op, results=results)

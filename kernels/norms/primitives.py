@@ -29,7 +29,7 @@ PRIMITIVES = {kind: Primitive(f"fusednorm_{kind}") for kind in _KINDS}
 
 
 def bind(op: Operation, arrays: Arrays) -> Arrays:
-    """`arrays` may hold more than the operands."""
+    """The operation's results by name. `arrays` may hold more than its operands."""
     values = PRIMITIVES[op.kind].bind(*array_types.vary_together([arrays[t.name] for t in op.operands]), op=op)
     return _by_name(op.results, values)
 
@@ -112,7 +112,7 @@ def _distinct_gradients(op: Operation, arrays: Arrays) -> Arrays:
 
 
 def _transpose(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[jax.Array | None]:
-    """Each of `tangent` and `backward` takes the other's results, under the same names."""
+    """Transposes `tangent` into `backward`, or the reverse. Each takes the other's results, under the same names."""
     arrays = _by_name(op.operands, values)
     wanted = {t: arrays[t.name].aval.to_ct_aval() for t in op.operands if ad.is_undefined_primal(arrays[t.name])}
     given = {name: ct for name, ct in _by_name(op.results, cotangents).items() if type(ct) is not ad.Zero}
@@ -135,7 +135,7 @@ def _transpose(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[j
 
 
 def _transpose_forward(cotangents: Sequence[Any], *values: Any, op: Operation) -> list[jax.Array | None]:
-    """For `linear_transpose`. A linear function is its own derivative, at any point."""
+    """The rule for `linear_transpose`, which is the VJP at zero if the forward is linear."""
     arrays = _by_name(op.operands, values)
     zeros = {name: ad.instantiate_zeros(ad.Zero(a.aval)) for name, a in arrays.items() if ad.is_undefined_primal(a)}
     given = {name: ct for name, ct in _by_name(op.results, cotangents).items() if type(ct) is not ad.Zero}
@@ -153,7 +153,7 @@ def _transpose_forward(cotangents: Sequence[Any], *values: Any, op: Operation) -
 
 
 def _batch(values: Sequence[jax.Array], dims: Sequence[int | None], *, op: Operation) -> tuple[list, list[int]]:
-    """The new axis stays where the largest mapped operand has it, and operands without it broadcast."""
+    """The rule for `vmap`. The new axis stays where the largest mapped operand has it, and the others broadcast."""
     mapped = [(value, dim) for value, dim in zip(values, dims, strict=True) if dim is not None]
     _, position = min(mapped, key=lambda pair: len(unit_axes(pair[0].shape)))
     # Kernels need the normalized axes to stay together, and a group's channels on the last axis.

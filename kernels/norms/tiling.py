@@ -23,7 +23,7 @@ class Tiling:
         return math.prod(self.tiles[axis] for axis in axes)
 
     def evenly_for(self, shape: Sequence[int]) -> "Tiling":
-        """With tile counts that divide `shape`. The devices that this frees hold copies."""
+        """This tiling with tile counts that divide `shape`. The devices that this frees hold copies."""
         tiles = list(map(math.gcd, shape, self.tiles))
         pairs = [size for new, old in zip(tiles, self.tiles, strict=True) for size in (new, old // new)]
         order = [*range(0, len(pairs), 2), *range(1, len(pairs), 2), len(pairs)]

@@ -27,7 +27,7 @@ class NoGpuCompilerError(RuntimeError):
 def _description(gpu: Gpu) -> str:
     text = importlib.resources.files("fusednorm.kernels.offline").joinpath("h100.txtpb").read_text()
     major, minor = divmod(gpu.compute_capability, 10)
-    features = " feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    features = " feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     for field, value in {
         "cuda_compute_capability": f"{{ major: {major} minor: {minor}{features} }}",
         "core_count:": gpu.sm_count,
@@ -42,7 +42,7 @@ def _description(gpu: Gpu) -> str:
 
 
 def _load_plugin() -> None:
-    """With no GPU, JAX's CUDA plugin fails its checks and doesn't load, though its compiler needs none of them."""
+    """Loads JAX's CUDA plugin without its checks, which fail with no GPU and which its compiler doesn't need."""
     jax.devices()  # JAX starts its back ends once, and so won't try to start this one.
     before = os.environ.get(_SKIP_CHECKS)
     os.environ[_SKIP_CHECKS] = "1"
@@ -81,9 +81,9 @@ def devices(gpu: Gpu = H100, at_least: int = 1) -> list[Any]:
 
 
 def lower(function: Callable[..., Any], *arguments: Any, gpu: Gpu = H100, **options: Any) -> jax.stages.Lowered:
-    """Arguments are trees of arrays or `ShapeDtypeStruct`s. Those not sharded over `devices(gpu)` go on the first.
+    """Lowers the function for that GPU, with `jit`'s `options`.
 
-    `options` are those of `jit`.
+    Arguments are trees of arrays or `ShapeDtypeStruct`s. Those not sharded over `devices(gpu)` go on the first device.
     """
     first = devices(gpu)[0]
 

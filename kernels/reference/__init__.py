@@ -1,6 +1,5 @@
 """The layers' norms in plain jnp: the definition of what the kernels compute, and the fallback where they can't run."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ class _Evaluation:
         self.call = op.call(arrays, INTERPRETED)
         pairs = zip(op.operands, arrays, strict=True)
         self.found: dict[Value, Any] = {operand.loads[0]: array.astype(self._dtype) for operand, array in pairs}
-        work_out(itertools.chain(*op.formulas.values()), self.found, self._compute)
+        work_out(op.roots, self.found, self._compute)
 
     def _whole_row(self, term: jax.Array) -> jax.Array:
         shape = tuple(size if axis in self._axes else 1 for axis, size in enumerate(self.call.shape))

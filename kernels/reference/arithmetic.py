@@ -28,7 +28,8 @@ def _with_deferred_slopes(rule: Callable[[], Sequence[Value]], dtype: np.dtype, 
 
     @function.defjvp
     def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        terms = map(jnp.multiply, evaluate(rule(), in_placeholders(*primals[1:]), dtype), tangents[1:])
+        given = {placeholder(index): x for index, x in enumerate(primals[1:])}
+        terms = (evaluate(slope, given, dtype) * t for slope, t in zip(rule(), tangents[1:], strict=True))
         return function(*primals), sum(terms, jnp.zeros_like(primals[0]))
 
     return function(*arguments)
@@ -48,10 +49,5 @@ def compute(dtype: np.dtype, value: Value, *arguments: Any) -> Any:
     return function(*arguments) if value.attribute is None else function(*arguments, value.attribute)
 
 
-def in_placeholders(*arrays: jax.Array) -> dict[Value, jax.Array]:
-    return {placeholder(index): array for index, array in enumerate(arrays)}
-
-
-def evaluate(roots: Sequence[Value], given: Mapping[Value, jax.Array], dtype: np.dtype) -> list[jax.Array]:
-    found = work_out(roots, dict(given), functools.partial(compute, dtype))
-    return [found[root] for root in roots]
+def evaluate(formula: Value, given: Mapping[Value, jax.Array], dtype: np.dtype) -> jax.Array:
+    return work_out([formula], dict(given), functools.partial(compute, dtype))[formula]

@@ -27,7 +27,7 @@ def _partitions(aval: Any) -> tuple[Any, ...]:
 
 
 def _joint_sharding(avals: Sequence[Any], shape: Shape) -> NamedSharding:
-    """Each axis split as in the first array that splits it, unless an earlier array has used that mesh axis."""
+    """A sharding that splits each axis as the first array that splits it does, but uses no mesh axis twice."""
     partitions: list[Any] = [None] * len(shape)
     used: set[Any] = set()
     for aval in avals:

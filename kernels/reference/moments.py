@@ -25,6 +25,7 @@ _NATIVE_BLOCK = 4096  # A sum of this many squares below 1 can't overflow f16.
 _CANCELLED = 2.0**-21
 _SHRUNK = 2.0**-32  # No sum of values that are multiplied by it overflows.
 _LEAST_SCALED_EPSILON = 2.0**-100  # In f32, it still outweighs every square that has vanished.
+_A, _B = placeholder(0), placeholder(1)  # For arrays in `rescaling.py`'s formulas.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Row:
     shard: jax.Array | None = None  # This device's place in its group, where the partitioner has split the row.
 
     def of_each_shard(self, *values: Any) -> list[jax.Array]:
-        """Along a new first axis. XLA can combine this all-reduce with others, as it couldn't a gather."""
+        """Each shard's values, along a new first axis. It is an all-reduce, which XLA can combine with others."""
         assert self.axis_index_groups is not None
         places = jnp.arange(len(self.axis_index_groups[0])).reshape(-1, *(1,) * values[0].ndim)
         placed = [jnp.where(places == self.shard, value, 0) for value in values]
@@ -51,7 +52,7 @@ class Row:
         return self.divide(sums, axes, terms[0].shape)
 
     def divide(self, sums: Sequence[jax.Array], axes: tuple[int, ...], shape: Sequence[int]) -> list[jax.Array]:
-        """Means from this device's sums."""
+        """The rows' means, from this device's sums."""
         if self.mask is None:
             width = math.prod(shape[axis] for axis in axes)
             means = [s / jnp.asarray(width).astype(s.dtype) if width != 0 else s for s in sums]
@@ -61,7 +62,7 @@ class Row:
         return self.across_devices(means, axes)
 
     def across_devices(self, means: list[jax.Array], axes: tuple[int, ...]) -> list[jax.Array]:
-        """The mean of the devices' means. As in Flax, each that is not empty has the same weight."""
+        """The mean of the devices' means. As in Flax, all devices with any values have the same weight."""
         if self.mask is None or self.axis_name is None:
             return self._pmean(means)
         *means, share = self._pmean([*means, self.mask.any(axes, keepdims=True).astype(means[0].dtype)])
@@ -116,7 +117,7 @@ def _native_sums(values: jax.Array, axes: tuple[int, ...], dtype: np.dtype) -> t
 
 class Epsilon(NamedTuple):
     formula: Value
-    array: Any
+    array: jax.Array | np.ndarray
 
     @property
     def may_grow(self) -> bool:
@@ -139,25 +140,20 @@ class Epsilon(NamedTuple):
     def factor_for(self, size: jax.Array) -> jax.Array:
         """The factor for a row of that size. It raises tiny rows beside any epsilon, since a CPU flushes subnormals."""
         size = jnp.maximum(size, self.root * np.array(rescaling.limits(size.dtype).step ** -0.5, size.dtype))
-        return _worked_out(rescaling.factor_for(placeholder(0), ZERO, size.dtype), size)
+        return arithmetic.evaluate(rescaling.factor_for(_A, ZERO, size.dtype), {_A: size}, size.dtype)
 
 
-class _Moments(NamedTuple):
+class _Scaled(NamedTuple):
     factor: jax.Array
-    mean: jax.Array | None  # None for RMSNorm.
+    mean: jax.Array | None  # Of factor * x, like the variance. None for RMSNorm.
     variance: jax.Array
-
-
-def _worked_out(formula: Value, *arrays: jax.Array) -> jax.Array:
-    """One of `rescaling.py`'s formulas, for arrays in its placeholders."""
-    return arithmetic.evaluate([formula], arithmetic.in_placeholders(*arrays), arrays[0].dtype)[0]
 
 
 def _times(x: jax.Array, factor: Any) -> jax.Array:
     return x * (factor if isinstance(factor, float) else factor.astype(x.dtype))
 
 
-def _mean_square(x: jax.Array, axes: tuple[int, ...], row: Row, epsilon: Epsilon) -> _Moments:
+def _mean_square(x: jax.Array, axes: tuple[int, ...], row: Row, epsilon: Epsilon) -> _Scaled:
     """RMSNorm's moments. The squares are summed at several factors at once, which takes one pass and one collective."""
     limits = rescaling.limits(epsilon.array.dtype)
     tried = [1.0, limits.step**-2, limits.step**2] if epsilon.may_grow else [1.0, limits.step**-2]
@@ -167,7 +163,7 @@ def _mean_square(x: jax.Array, axes: tuple[int, ...], row: Row, epsilon: Epsilon
     for each, other, is_needed in zip(tried[1:], others, needs, strict=False):
         used, variance = jnp.where(is_needed, each, used), jnp.where(is_needed, other, variance)
     factor = epsilon.factor_for(lax.sqrt(variance) / used)
-    return _Moments(factor, None, variance * (factor / used) * (factor / used))
+    return _Scaled(factor, None, variance * (factor / used) * (factor / used))
 
 
 def _first_estimate(x: jax.Array, axes: tuple[int, ...], row: Row, epsilon: Epsilon) -> tuple[jax.Array, jax.Array]:
@@ -196,7 +192,7 @@ def _first_estimate(x: jax.Array, axes: tuple[int, ...], row: Row, epsilon: Epsi
 def _summed(
     x: jax.Array, factor: Any, shift: jax.Array | None, axes: tuple[int, ...], native: np.dtype | None, row: Row
 ) -> tuple[jax.Array | None, jax.Array]:
-    """The mean and the variance of factor * x, from the deviations from a first estimate, less that one's own error."""
+    """The mean and the variance of factor * x, from its deviations from `shift`, a first estimate of the mean."""
     if shift is not None and native is not None:
         shift = round_to(shift, native)
     deviations = _times(x, factor) if shift is None else _times(x, factor) - shift
@@ -212,7 +208,7 @@ def _summed(
     return shift + first, jnp.maximum(second - _abs_squared(first) * (1 + _CANCELLED), 0)
 
 
-def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon) -> _Moments:
+def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon) -> _Scaled:
     """The moments' values. A cheaper first estimate was slower on the CPU, so both variance methods come here."""
     if how.center and row.shard is not None:  # Merging the shards' own moments takes one collective instead of two.
         factors, means, variances = row.of_each_shard(*_moments(x, axes, how, WHOLE_ROW, epsilon))
@@ -220,30 +216,30 @@ def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, eps
         means *= ratios
         mean, between = _summed(means, 1.0, means[:1], (0,), None, WHOLE_ROW)
         assert mean is not None
-        return _Moments(factors.min(0), mean[0], between[0] + (variances * ratios * ratios).mean(0))
+        return _Scaled(factors.min(0), mean[0], between[0] + (variances * ratios * ratios).mean(0))
     if how.native == jnp.float16:  # It needs no factor, and its shift could not hold one.
         mean, variance = _summed(x, 1.0, row.means(axes, x)[0] if how.center else None, axes, how.native, row)
-        return _Moments(jnp.ones_like(variance), mean, variance)
+        return _Scaled(jnp.ones_like(variance), mean, variance)
     if how.center:
         factor, shift = _first_estimate(x, axes, row, epsilon)
-        return _Moments(factor, *_summed(x, factor, shift, axes, how.native, row))
+        return _Scaled(factor, *_summed(x, factor, shift, axes, how.native, row))
     found = _mean_square(x, axes, row, epsilon)
     if how.native is None:
         return found
-    return _Moments(found.factor, *_summed(x, found.factor, None, axes, how.native, row))
+    return _Scaled(found.factor, *_summed(x, found.factor, None, axes, how.native, row))
 
 
-def _with_derivatives(found: _Moments, x: jax.Array, axes: tuple[int, ...], row: Row) -> _Moments:
+def _with_derivatives(found: _Scaled, x: jax.Array, axes: tuple[int, ...], row: Row) -> _Scaled:
     """The same moments, as functions of x. A constant row goes back to a factor of 1, or epsilon would vanish."""
     factor, mean, variance = found
     if mean is None:
-        return _Moments(factor, None, with_derivative_of(*row.means(axes, _abs_squared(_times(x, factor))), variance))
+        return _Scaled(factor, None, with_derivative_of(*row.means(axes, _abs_squared(_times(x, factor))), variance))
     back = jnp.where((variance == 0) & (factor < 1), 1 / factor, 1)
     factor, mean = factor * back, _times(mean, back)
     deviations = row.keep(_times(x, factor) - mean)
     first, second = row.means(axes, deviations, _abs_squared(deviations))
     first = with_derivative_of(first, jnp.zeros_like(first))
-    return _Moments(factor, mean + first, with_derivative_of(second - _abs_squared(first), variance))
+    return _Scaled(factor, mean + first, with_derivative_of(second - _abs_squared(first), variance))
 
 
 def _rsqrt_or_nan(variance: jax.Array) -> jax.Array:
@@ -258,7 +254,7 @@ def _rsqrt_or_nan(variance: jax.Array) -> jax.Array:
 class Standardized(NamedTuple):
     xhat: jax.Array  # (x - mean) * rstd
     scaled_rstd: jax.Array
-    moments: _Moments
+    moments: _Scaled
     epsilon: Epsilon
 
     def times_rstd(self, values: jax.Array) -> jax.Array:
@@ -278,8 +274,8 @@ class Standardized(NamedTuple):
     def variance(self) -> jax.Array:
         """The variance as a kernel's backward reads it, packed."""
         factor, _, variance = self.moments
-        formula = rescaling.Moments(self.epsilon.formula, placeholder(0), placeholder(1), variance.dtype).packed
-        return _worked_out(formula, factor, variance)
+        formula = rescaling.Moments(self.epsilon.formula, _A, _B, variance.dtype).packed
+        return arithmetic.evaluate(formula, {_A: factor, _B: variance}, factor.dtype)
 
 
 def standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon) -> Standardized:

@@ -11,9 +11,7 @@ from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.gpus import model_of
 
 _SCHEDULERS, _WARP = 4, 32  # Each scheduler of an SM issues one warp's instruction a clock.
-
-
-# Of each pipe in an SM, a clock.
+# The lanes that each pipe of an SM runs in a clock.
 _LANES = {"issue": _SCHEDULERS * _WARP, "float": 128, "integer": 64, "shuffle": 32, "special": 16, "double": 2}
 _OTHER_LANES = {80: {"float": 64, "double": 32}, 90: {"double": 64}, 100: {"double": 64}}  # By compute capability.
 # With the lanes that one thread's instruction takes. Any other opcode takes only its issue slot.
@@ -37,7 +35,7 @@ def least_share(instructions: float, nbytes: float, gpu: Gpu) -> float:
 
 
 def shares(path: Sequence[Instruction], bytes_per_thread: float, warps_per_sm: int, gpu: Gpu) -> dict[str, float]:
-    """By what limits it, for a thread that moves so many bytes on that path. A partition gets its SMs' bandwidth."""
+    """The share of each limit, if a thread moves so many bytes on that path. Bandwidth is counted by the SM."""
     available = _LANES | _OTHER_LANES.get(gpu.compute_capability, {})
     lanes = collections.Counter(dict.fromkeys(available, 0) | {"issue": len(path)})
     for pipe, count in filter(None, (_PIPES.get(each.opcode) for each in path)):

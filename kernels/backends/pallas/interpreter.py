@@ -29,7 +29,7 @@ def _on_the_worker(function: Callable[..., Any], *arguments: Any) -> Any:
 def as_host_function(
     kernel: Callable[..., Sequence[jax.Array]], operands: Sequence[Operand], results: Sequence[Operand]
 ) -> Callable[..., list[np.ndarray]]:
-    """For `staging.host_call`. `kernel` was made with `interpret=PARAMETERS`."""
+    """A kernel that was made with `interpret=PARAMETERS`, as a NumPy function for `staging.host_call`."""
     compiled = _on_the_worker(mosaic.compile_interpreted, kernel, operands, results)
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:

@@ -97,7 +97,7 @@ def candidates(call: Call) -> Iterator[Plan]:
     changes += [{"tile_values": n} for n in (16, 64) if 2 * _row_values(call, threads) <= max(n, _TILE_VALUES)]
     if call.kind == "backward":
         has_copy_engine = call.gpu.compute_capability >= 90
-        built_in = Plan(threads, _TILE_VALUES, _PROGRAMS_PER_SM, _STAGED_KIB * has_copy_engine)
+        built_in = Plan(threads, _TILE_VALUES, _PROGRAMS_PER_SM, _STAGED_KIB if has_copy_engine else 0)
         changes += [{"programs_per_sm": count} for count in (1, 3, 4)]
         changes += [{"staged_kib": kib} for kib in (0, 48, 192) if has_copy_engine]
     return (dataclasses.replace(built_in, **change) for change in ({}, *changes))
@@ -124,7 +124,7 @@ class Schedule:
 
     @cached_property
     def row_values(self) -> int:
-        """Of one row, in each of its threads."""
+        """How many of a row's values each of its threads holds."""
         return _row_values(self.call, self.plan.threads_per_row)
 
     @property
@@ -138,7 +138,7 @@ class Schedule:
 
     @cached_property
     def tile_rows(self) -> int:
-        """A power of two, and never more than there are."""
+        """The rows in a tile: a power of two, and never more than there are."""
         wanted = THREADS // self.plan.threads_per_row * max(1, self.plan.tile_values // self.row_values)
         return 1 << (min(wanted, self.geometry.rows).bit_length() - 1)
 
@@ -229,7 +229,7 @@ class Schedule:
 
     @property
     def most_tiles(self) -> int:
-        """Of any one program."""
+        """The most tiles that any one program takes."""
         even, left = divmod(self.whole_tiles, self.programs_per_group)
         return even + bool(left or self.is_ragged)
 
@@ -243,5 +243,5 @@ class Schedule:
 
     @property
     def shared_bytes(self) -> int:
-        """An upper bound."""
+        """An upper bound on a program's shared memory."""
         return self._unstaged_bytes + self.stages * self.stage_bytes

@@ -27,7 +27,7 @@ def scratch(schedule: Schedule) -> dict[str, Any]:
 
 
 class Ring:
-    """With no stages it does nothing, and the kernel reads global memory itself."""
+    """A program's ring. With no stages it does nothing, and the kernel reads global memory itself."""
 
     def __init__(self, tile: Tile, share: Share, refs: dict[str, Ref], shared: dict[str, Any]) -> None:
         self._tile, self._share, self._refs, self._shared = tile, share, refs, shared

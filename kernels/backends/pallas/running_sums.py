@@ -16,17 +16,17 @@ _FOLD = "fold"
 
 
 def scratch(schedule: Schedule) -> dict[str, Any]:
-    names = schedule.summed_in_shared + (_FOLD,) * schedule.folds_rows
+    names = (*schedule.summed_in_shared, _FOLD) if schedule.folds_rows else schedule.summed_in_shared
     return {name: plgpu.SMEM((schedule.tile_rows, schedule.padded_width), jnp.float32) for name in names}
 
 
 def _apart(chunk: Chunk) -> Chunk:
-    """Its place in shared memory, where an overlap would be added to twice."""
+    """The chunk's place in shared memory. Chunks don't overlap there, or some sums would get a term twice."""
     return Chunk(chunk.start + chunk.overlap, chunk.size)
 
 
 class RunningSums:
-    """Pallas puts a barrier on each side of a store, which is what orders the threads' use of shared memory here."""
+    """A program's sums. The barriers that Pallas puts round each store order the threads' use of shared memory."""
 
     def __init__(self, tile: Tile, refs: dict[str, Ref], shared: dict[str, Ref]) -> None:
         self._tile, self._refs, self._shared = tile, refs, shared
@@ -41,7 +41,7 @@ class RunningSums:
         return held
 
     def add(self, held: Held, chunk: Chunk, terms: dict[str, jax.Array], is_last: jax.Array | bool) -> Held:
-        """After the program's last tile, also writes each sum out as one row."""
+        """Adds a tile's terms. After the program's last tile, it also writes each sum out as one row."""
         totals = {}
         for name, term in terms.items():
             if name in self._shared:

@@ -5,7 +5,7 @@ one bit while mean(d)² <= variance. The shift starts at 0, and a row that fails
 and is summed again.
 
 So is a row whose squares overflow, or vanish beside a tiny epsilon. Its d is then factor * x - shift, as
-`ops/rescaling.py` describes, and the factor moves a step at a time.
+`ir/rescaling.py` describes, and the factor moves a step at a time.
 """
 
 import functools
@@ -23,9 +23,6 @@ from fusednorm.kernels.backends.pallas.tiles import Tile
 from fusednorm.kernels.ir import rescaling
 from fusednorm.kernels.ir.values import constant
 
-# A constant row needs three: one to come within a few ulps, one to land on the value, and one that sums only zeros.
-# A huge one also takes its factor down and back.
-_MOST_ROUNDS = 4 + 2 * rescaling.MOST_STEPS
 _F32 = np.dtype("float32")
 _LIMITS = rescaling.limits(_F32)
 _F32_EXPONENT_BITS = 0x7F800000
@@ -35,9 +32,7 @@ Loader = Callable[[Chunk], jax.Array]
 Means = dict[str, jax.Array]
 
 
-class Moments(NamedTuple):
-    """One number for each row."""
-
+class RowStatistics(NamedTuple):
     factor: jax.Array
     mean: jax.Array | None  # Of factor * x. None for RMSNorm, here and below.
     scaled_rstd: jax.Array  # Of factor * x too.
@@ -72,7 +67,7 @@ def _tree_sum(terms: Sequence[jax.Array]) -> jax.Array:
 
 
 def _row_means(tile: Tile, chunks: Iterable[dict[str, jax.Array]]) -> Means:
-    """Of each named term, accumulated in the term's own dtype. The order depends only on the width and the plan."""
+    """The mean of each named term, summed in its own dtype, in an order that only the width and the plan set."""
     strips: dict[str, list[jax.Array]] = {}
     for terms in chunks:
         for name, term in terms.items():
@@ -179,7 +174,7 @@ def _settled(tile: Tile, x: Loader, g: Loader | None) -> _Round:
         # Other rows keep their sums, so that a row's bits don't depend on its neighbours.
         again = is_unsettled(state.last)
         new = new._replace(means={name: jnp.where(again, new.means[name], mean) for name, mean in means.items()})
-        return State(state.rounds + 1, _any(tile, is_unsettled(new)) & (state.rounds + 1 < _MOST_ROUNDS), new)
+        return State(state.rounds + 1, _any(tile, is_unsettled(new)) & (state.rounds + 1 < rescaling.MOST_ROUNDS), new)
 
     shift = None
     means = _one_round(tile, x, g, None, None)
@@ -204,13 +199,13 @@ def _roots(tile: Tile, variance: jax.Array, factor: jax.Array) -> tuple[jax.Arra
     return jnp.where(variance == 0, alone, scaled_rstd), jnp.where(variance == 0, 1.0, factor)
 
 
-def moments(tile: Tile, x: Loader, g: Loader | None = None) -> Moments:
+def moments(tile: Tile, x: Loader, g: Loader | None = None) -> RowStatistics:
     """The moments of the rows of x. The backward passes g, and gets its two means from the same exchange of sums."""
     factor, shift, means = _settled(tile, x, g)
     variance = means["dd"] if shift is None else jnp.maximum(means["dd"] - means["d"] * means["d"], 0)
     # The product is NaN for a row with an infinity in it, which would otherwise come out as zeros.
     scaled_rstd, dx_factor = _roots(tile, variance + means["dd"] * 0.0, factor)
-    found = Moments(factor, None if shift is None else shift + means["d"], scaled_rstd, dx_factor)
+    found = RowStatistics(factor, None if shift is None else shift + means["d"], scaled_rstd, dx_factor)
     if g is None:
         return found
     covariance = means["gd"] if shift is None else means["gd"] - means["g"] * means["d"]

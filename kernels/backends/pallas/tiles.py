@@ -18,10 +18,8 @@ WARP = 32
 
 
 class Rows(NamedTuple):
-    """One tile's."""
-
-    start: jax.Array
-    overlap: jax.Array | None  # How many of them the tile before had too. None where tiles divide the rows.
+    start: jax.Array  # Of one tile.
+    overlap: jax.Array | None  # How many of its rows the tile before had too. None where tiles divide the rows.
 
 
 class Share:
@@ -50,7 +48,7 @@ class Share:
 
 
 def _layout(rows: int, threads_per_row: int, vector: int) -> mosaic.Layout:
-    """Neighbouring threads hold neighbouring vectors of a row. Where rows run out, the spare threads hold copies."""
+    """A layout in which neighbouring threads hold neighbouring vectors of a row. Any spare threads hold copies."""
     lanes = min(threads_per_row, WARP)
     rows = min(rows, THREADS // threads_per_row)
     rows_in_warp = min(rows, WARP // lanes)
@@ -80,7 +78,6 @@ class Tile:
         return ref.at[pl.ds(rows.start, self.rows)] if ref.ndim == 2 else ref
 
     def load(self, window: Ref, chunk: Chunk) -> jax.Array:
-        """In f32."""
         columns = window.at[..., pl.ds(chunk.start, chunk.size)]
         if window.ndim == 2:
             return plgpu.load(columns, layout=self._layout, optimized=False).astype(jnp.float32)
@@ -109,11 +106,11 @@ class Tile:
         return self._broadcast(per_row, chunk, kept_axis=0)
 
     def new_columns(self, value: jax.Array, chunk: Chunk) -> jax.Array:
-        """Zero in the columns that an earlier chunk had."""
+        """The value, with zeros in the columns that an earlier chunk had."""
         return self._zero_before(value, chunk.overlap, axis=1) if chunk.overlap else value
 
     def new_rows(self, value: jax.Array, rows: Rows) -> jax.Array:
-        """Zero in the rows that an earlier tile had."""
+        """The value, with zeros in the rows that an earlier tile had."""
         return value if rows.overlap is None else self._zero_before(value, rows.overlap, axis=0)
 
     def strips(self, value: jax.Array) -> list[jax.Array]:

@@ -59,7 +59,7 @@ class Formula:
 
 
 def is_zero_in_padding(value: Value) -> bool:
-    """Loads give zeros there. Only sums and products of them are sure to stay zero, or even finite."""
+    """Whether it is sure to be zero past a row's end. Loads are, and only sums and products of them stay so."""
     zero, finite = set[Value](), set[Value]()
     for each in in_order([value]):
         if not each.is_wide or (each.op in ("load", "mul", *_KEEP_ZEROS) and finite.issuperset(each.arguments)):
@@ -71,7 +71,7 @@ def is_zero_in_padding(value: Value) -> bool:
 
 
 def for_kernels(value: Value) -> Value:
-    """What only derivatives care about goes."""
+    """A rule for `rewrite` that drops the operations which matter only to derivatives."""
     if value.op in ("round_forward", "cast"):
         return apply("round", *value.arguments, attribute=value.attribute)
     return value.arguments[0] if value.op in ("slopes", "deferred", "stop_gradient") else value
@@ -123,14 +123,14 @@ def schedule(results: Pieces, width: int, dtype: np.dtype = _F32) -> Formula:
         if mean_v:
             done[mean_v] = found[names.index("mean_v")]
         for value, result in zip(reversed(sums + maxima), reversed(found), strict=False):
-            pieces = len(value.arguments) - (value.op == "along")
+            pieces = len(value.arguments[1:] if value.op == "along" else value.arguments)
             done[value] = result if value.op in ("sum", "max") else result * (1 / (pieces * width))
         waiting = [value for value in waiting if value not in done]
     return Formula(tuple(exchanges), spelled_out(results))
 
 
 def of_call(call: Call) -> Formula:
-    return schedule(tuple(itertools.chain(*call.formulas.values())), call.width, call.spec.compute_dtype)
+    return schedule(call.roots, call.width, call.spec.compute_dtype)
 
 
 def _term(reduction: Value) -> Value:
@@ -165,7 +165,7 @@ def _in_moments(value: Value, dtype: np.dtype) -> Value:
 
 
 def in_two_launches(formula: Formula, loads: dict[Value, Value]) -> tuple[Formula, Formula]:
-    """One that only stores what the exchanges find, and one that loads it. `loads` is keyed by `needed_later`."""
+    """A formula that only stores the values `needed_later`, and one that gets them from their `loads`."""
     return Formula(formula.exchanges, tuple(loads)), Formula((), rewritten(formula.results, loads))
 
 

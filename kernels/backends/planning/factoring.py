@@ -32,7 +32,7 @@ class Product(NamedTuple):
 
 
 def _can_move(number: float) -> bool:
-    """A larger or smaller one could make a product overflow in its new place."""
+    """Whether the constant is so near 1 that no product overflows if it goes elsewhere."""
     return 2.0**-16 <= abs(number) <= 2.0**16
 
 
@@ -49,7 +49,7 @@ def _merged(terms: Iterable[Product]) -> list[Product]:
 
 
 def _factored(terms: Sequence[Product]) -> Value:
-    """By Horner's rule. Terms with fewer factors come first, so that each later one is added as it is multiplied."""
+    """The terms' sum, by Horner's rule. Short terms come first, so that each later one is a multiply-add."""
     counts = collections.Counter(factor for term in terms for factor in dict.fromkeys(term.factors))
     common, count = next(iter(counts.most_common(1)), (ONE, 0))
     if count < 2:
@@ -62,12 +62,13 @@ def _factored(terms: Sequence[Product]) -> Value:
 class _Factoring:
     def __init__(self, roots: Pieces, gradients: Collection[Value], parameters: Collection[Value], early: bool) -> None:
         self._parameters, self._early, values = parameters, early, in_order(roots)
-        self._users: dict[Value, list[Value]] = {value: [value] * (value in roots) for value in values}
+        self._users: dict[Value, list[Value]] = {value: [value] if value in roots else [] for value in values}
         self._moving = set(gradients)
         for value in values:
             for argument in value.arguments:
                 self._users[argument].append(value)
-            self._moving.update([value] * any(argument in self._moving for argument in value.arguments))
+            if not self._moving.isdisjoint(value.arguments):
+                self._moving.add(value)
         self._terms: dict[Value, list[Product]] = {}
         self.new: dict[Value, Value] = {}
         for value in values:
@@ -80,7 +81,7 @@ class _Factoring:
         return term if is_small and not others else _atom(self.new[value])
 
     def _comes_apart(self, product: Value) -> bool:
-        """Of the forward's products: a square, a multiple, a scaled parameter, and one that is only a slope."""
+        """Whether a forward's product may be reordered: a square, a multiple, a scaled parameter, or only a slope."""
         left, right = product.arguments
         is_simple = any(each.op == "constant" or each in self._parameters for each in product.arguments)
         return left == right or is_simple or all(user in self._moving for user in self._users[product])
@@ -113,5 +114,5 @@ def _sum_of(term: Product) -> Value:
 
 
 def factored(roots: Pieces, gradients: Collection[Value], parameters: Collection[Value], early: bool) -> Pieces:
-    """`gradients` and `parameters` are loads. With `early`, sums are taken apart so that they can be found sooner."""
+    """The roots, tidied. `gradients` and `parameters` are loads. `early` takes sums apart, to find them sooner."""
     return tuple(map(_Factoring(roots, gradients, parameters, early).new.__getitem__, roots))

@@ -9,7 +9,7 @@ from fusednorm.kernels.ir.spec import Call, next_power_of_two
 
 
 class Strides(NamedTuple):
-    """In elements, and 0 where the array broadcasts."""
+    """An array's strides, in elements, and 0 where the array broadcasts."""
 
     groups: tuple[int, ...]
     row: int
@@ -41,7 +41,7 @@ class Geometry:
 
     @classmethod
     def of(cls, call: Call) -> "Geometry":
-        """The normalized axes must be adjacent."""
+        """The geometry of a call whose normalized axes are adjacent."""
         shape, width_axes = call.shape, call.spec.axes
         runs: list[tuple[int, ...]] = []
         last: list[int] | None = None  # The arrays' strides along the axis before, while a run can go on.
@@ -75,7 +75,7 @@ class Geometry:
 
     @property
     def rows_are_contiguous(self) -> bool:
-        """False where the normalized axes are not the last."""
+        """Whether the normalized axes are the last."""
         return math.prod(self.shape[self.width_axes[-1] + 1 :]) == 1
 
     @property
@@ -90,7 +90,7 @@ class Geometry:
         return not result.is_activation and result.repeated == 1 and not self.varies_by_row(result.shape)
 
     def strides(self, operand: Operand) -> Strides:
-        """Of one that has the full size, or size 1, along each run."""
+        """The strides of an operand that has the full size, or size 1, along each run."""
 
         def stride(run: tuple[int, ...]) -> int:
             return next((found for axis in reversed(run) if (found := _stride(operand, axis))), 0)

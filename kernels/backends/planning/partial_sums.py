@@ -15,7 +15,7 @@ from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Arrays, Operand
 
 _XLA_STRIP = 64  # The columns that XLA gives each program of a sum over rows.
-_STRIPS = (32, 16, 8, 4)  # Of f32. Any others, XLA would copy out first.
+_STRIPS = (32, 16, 8, 4)  # Their widths, in f32. XLA would copy any other strip out first.
 
 
 def _in_strips(array: jax.Array, axes: tuple[int, ...], gpu: Gpu, is_alone: bool) -> tuple[jax.Array, tuple[int, ...]]:
@@ -47,13 +47,11 @@ def finish(arrays: Arrays, results: Sequence[Operand], gpu: Gpu) -> Arrays:
             # XLA fuses a cast into a sum only if that is alone.
             alike[axes, arrays[name].shape if arrays[name].dtype == dtype else name].append(name)
     summed = dict(arrays)
-    # XLA copies the strips out for more than two.
-    for axes, names in (
-        (axes, group[i : i + 2]) for (axes, _), group in alike.items() for i in range(0, len(group), 2)
-    ):
-        operands, (over, *_) = zip(
-            *(_in_strips(arrays[name], axes, gpu, len(names) == 1) for name in names), strict=True
-        )
+    # XLA copies the strips out if a launch has more than two sums.
+    launches = [(axes, group[i : i + 2]) for (axes, _), group in alike.items() for i in range(0, len(group), 2)]
+    for axes, names in launches:
+        strips = [_in_strips(arrays[name], axes, gpu, len(names) == 1) for name in names]
+        operands, (over, *_) = zip(*strips, strict=True)
         zeros = tuple(np.zeros((), operand.dtype) for operand in operands)
         sums = lax.reduce(operands, zeros, lambda a, b: tuple(map(operator.add, a, b)), over)
         summed.update(zip(names, sums, strict=True))

@@ -57,15 +57,13 @@ def tuned_plan(backend: str, call: Call) -> Mapping[str, int] | None:
 
 def valid_plan(backend: str, call: Call, candidates: Iterable[Any]) -> Any:
     """The tuned plan if it is one of the candidates, which are known to be right."""
-    tuned = tuned_plan(backend, call)
-    for plan in () if tuned is None else candidates:
+    if (tuned := tuned_plan(backend, call)) is None:
+        return None
+    for plan in candidates:
         # A plan that was saved before a field was added has that field's default.
-        if dataclasses.asdict(plan) == {field.name: field.default for field in dataclasses.fields(plan)} | dict(
-            tuned or {}
-        ):
+        if dataclasses.asdict(plan) == {field.name: field.default for field in dataclasses.fields(plan)} | dict(tuned):
             return plan
-    if tuned is not None:
-        logger.info("%s: ignoring the tuned %s plan %s, which is not valid in this release", call, backend, tuned)
+    logger.info("%s: ignoring the tuned %s plan %s, which is not valid in this release", call, backend, tuned)
     return None
 
 
@@ -75,7 +73,7 @@ def choose_plan(backend: str, call: Call, candidates: Iterator[Any]) -> Any:
 
 
 def fingerprint(gpu: Gpu) -> str:
-    """Changes whenever the plans in force for this GPU do. It goes into compilation cache keys."""
+    """A digest of the plans in force for this GPU, for compilation cache keys."""
     choices = _in_force(gpu)
     return hashlib.sha256(json.dumps(choices, sort_keys=True).encode()).hexdigest() if choices else ""
 
@@ -91,7 +89,7 @@ def key(call: Call) -> str:
     if not split and any(t.is_parameter and geometry.varies_by_row(t.shape) for t in tensors.values()):
         words.append("per-row-parameters")
     if call.region.plain and call.norm.activation is None:
-        words += ["two-pass"] * (not call.norm.use_fast_variance) + [f"sums={call.sum_dtype}"]
+        words.append(f"sums={call.sum_dtype}" if call.norm.use_fast_variance else f"two-pass sums={call.sum_dtype}")
     else:
         words.append(f"formula={_formula_digest(call)}")
     if any(t.interleaved > 1 for t in tensors.values()):
@@ -102,7 +100,7 @@ def key(call: Call) -> str:
 
 
 def _formula_digest(call: Call) -> str:
-    """Users' files hold these, so a release must not change them. No kernel sees a `deferred`."""
+    """A digest of the formulas, less any `deferred`. Users' files hold it, so no release may change it."""
 
     def rule(value: Value) -> Value:
         return value.arguments[0] if value.op == "deferred" else value
@@ -127,7 +125,7 @@ def trials() -> Mapping[str, Choice]:
 
 @contextlib.contextmanager
 def in_force(choices: Mapping[str, Choice]) -> Iterator[None]:
-    """XLA may compile in another thread than the one that lowered, so that one takes over its `trials`."""
+    """Adds to this thread's `trials`. If XLA compiles in another thread, that one takes them over this way."""
     token = _trials.set({**trials(), **choices})
     try:
         yield
@@ -223,7 +221,7 @@ def _read(file: pathlib.Path, gpu: Gpu) -> dict[str, Choice]:
 
 
 def _choice(file: pathlib.Path, name: str, entry: Any) -> Choice | None:
-    """One bad choice costs no other. Whether a plan's fields are valid shows when a call needs it."""
+    """The entry as a choice, or None with a warning. A plan's fields are checked only when a call needs it."""
     match entry:
         case {"backend": str() | None as backend, "plans": dict() as plans} if all(
             isinstance(plan, dict) for plan in plans.values()

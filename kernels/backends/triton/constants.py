@@ -15,7 +15,7 @@ def triton_dtype(dtype: Any) -> Any:
 
 
 class Constants:
-    """Read as attributes inside a kernel. Names that end in `_dtype` take NumPy's dtypes and give Triton's.
+    """Values that a kernel reads as attributes. Names that end in `_dtype` take NumPy's dtypes and give Triton's.
 
     The compiler needs each value wrapped in `tl.constexpr`, and the interpreter needs it bare.
     """

@@ -10,7 +10,7 @@ from fusednorm.kernels.backends.triton.launches import Launch
 
 
 def _tiles_in_flight(ttgir: str) -> int:
-    """A pipelined loop refills a buffer only after using it, so one of its buffers is idle while the others load."""
+    """How many tiles load at once: one fewer than a pipelined loop's buffers, since one of those is in use."""
     depths = [int(depth) for depth in re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x", ttgir)]
     return max(1, min(depths, default=1) - 1)
 

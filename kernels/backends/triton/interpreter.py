@@ -67,7 +67,8 @@ def _assembly(text: str, _: str, tensors: list[Any], *__: Any, **___: Any) -> An
     if text.startswith("mul.rn"):
         return _in_numpy(np.multiply, *tensors)
     if whole := re.match(r"cvt\.r([zn])i\.([su])(\d+)\.f32", text):
-        limits, x = np.iinfo(f"{'u' * (whole[2] == 'u')}int{whole[3]}"), tensors[0].handle.data.astype(np.float64)
+        limits = np.iinfo(f"uint{whole[3]}" if whole[2] == "u" else f"int{whole[3]}")
+        x = tensors[0].handle.data.astype(np.float64)
         x = np.nan_to_num(np.trunc(x) if whole[1] == "z" else np.rint(x)).clip(limits.min, limits.max)
         return _tensor(x.astype(np.int64).astype(np.int32), tl.int32)
     return _in_numpy(_INSTRUCTIONS[text.split()[0]], tensors[0].to(tl.float32))

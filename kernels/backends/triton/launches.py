@@ -23,7 +23,7 @@ _WIDEST_UNMASKED = 128
 # As in the skeleton.
 _ONCE, _EARLY, _LATE = range(3)
 _SUM, _MEAN, _SPREAD, _MAX, _SQUARES = range(5)
-Constants = dict[str, Any]
+Fields = dict[str, Any]  # Of the `Constants` that a kernel gets.
 
 
 class Scaled(NamedTuple):
@@ -60,7 +60,7 @@ class Launch:
     sizes: tuple[int, ...]  # The kernel's first arguments.
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    constants: Constants
+    constants: Fields
     options: dict[str, Any]  # For the compiler.
     may_flush: bool  # Subnormals, in the maths library.
     extras: tuple[Operand, ...] = ()  # Between the inputs and the outputs: counters, and arrays that are updated.
@@ -71,7 +71,7 @@ class Launch:
 
 
 def describe(call: Call, plan: Plan) -> list[Launch]:
-    """In order, for a call that is not split. A gradient that is larger than its result holds partial sums."""
+    """The launches of a call that is not split. An output that is larger than its result holds partial sums."""
     if call.kind == "forward":
         return [one_tile_each(call, plan, Job("forward"))]
     launches, inputs, formula = [], call.operands, cheaper.formula_of(call)
@@ -82,10 +82,8 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
         first, formula = exchanges.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
         launches.append(_Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
         inputs += stored
-    return [
-        *launches,
-        persistent(call, plans.for_few_rows(call, plan), formula, Job(call.region.direction or "backward"), inputs),
-    ]
+    job = Job(call.region.direction or "backward")
+    return [*launches, persistent(call, plans.for_few_rows(call, plan), formula, job, inputs)]
 
 
 def _tiles(call: Call, plan: Plan) -> int:
@@ -99,7 +97,7 @@ def one_tile_each(call: Call, plan: Plan, job: Job) -> Launch:
 def persistent(
     call: Call, plan: Plan, formula: Formula, job: Job, inputs: Sequence[Operand], row_programs: int | None = None
 ) -> Launch:
-    """By default with as many programs as the GPU holds at once."""
+    """A launch whose programs walk over the tiles. By default there are as many as the GPU holds at once."""
     geometry, segments = Geometry.of(call), math.ceil(call.width / plan.segment)
     resident = call.persistent_sms * plan.programs_per_sm
     programs = row_programs or max(1, min(_tiles(call, plan), resident // (segments * math.prod(geometry.groups))))
@@ -120,7 +118,7 @@ def persistent(
 
 
 def _in_slabs(result: Operand, shape: Shape) -> Operand:
-    """With a partial sum for each place along the axes where `shape` is larger."""
+    """The result with a partial sum for each place along the axes where `shape` is larger."""
     assert result.layout is not None
     strides, slabs = list(result.layout.strides), 1
     for axis in reversed([axis for axis, size in enumerate(shape) if size != result.shape[axis]]):
@@ -136,14 +134,14 @@ def _with_size(shape: Shape, run: tuple[int, ...], size: int) -> Shape:
     return tuple(old if axis not in run else size if axis == run[0] else 1 for axis, old in enumerate(shape))
 
 
-def bare(operands: Sequence[Operand]) -> tuple[Operand, ...]:
-    """Only what a kernel's source depends on."""
+def _bare(operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    """The operands with only what a kernel's source depends on, so that other shapes share that source."""
     layouts = (t.layout and Layout((), 0, 0, t.layout.moves) for t in operands)
     pairs = zip(operands, layouts, strict=True)
     return tuple(Operand(t.name, t.dtype, role=t.role, pieces=t.pieces, layout=layout) for t, layout in pairs)
 
 
-def exchange_constants(each: Exchange, call: Call) -> Constants:
+def _exchange_constants(each: Exchange, call: Call) -> Fields:
     how, has_covariance = each.statistics, bool(each.v)
     center = bool(how and how.center)
     wanted = [center, bool(how), has_covariance, has_covariance and center]  # The sums of d, d^2, v * d and v.
@@ -172,7 +170,7 @@ class _Launcher:
         self.in_exchanges = loaded_names(formula.summed)
 
     def _when(self, operand: Operand) -> int:
-        """As late as can be without a second wait on memory, since a tile that waits takes registers."""
+        """When to load it: as late as can be without a second wait on memory, since a tile takes registers."""
         geometry, plan = self.geometry, self.plan
         streamed = operand.is_activation or geometry.varies_by_row(operand.shape)
         if self.is_persistent and not streamed:
@@ -184,14 +182,11 @@ class _Launcher:
         # A shared parameter comes from the cache, and other programs hide that wait, if there are any.
         programs = math.ceil(geometry.rows / plan.tile_rows) * math.prod(geometry.groups)
         lonely = programs <= self.call.gpu.sm_count and plan.has_spare_registers
-        return (
-            _EARLY
-            if operand.is_activation or lonely or (streamed and plans.can_hold_parameters(self.call, plan))
-            else _LATE
-        )
+        is_early = operand.is_activation or lonely or (streamed and plans.can_hold_parameters(self.call, plan))
+        return _EARLY if is_early else _LATE
 
-    def _array(self, operand: Operand) -> Constants:
-        """A stride grows with each size inside it that arrives at run time."""
+    def _array(self, operand: Operand) -> Fields:
+        """Where an input or an output lies. A stride grows with each size inside it that arrives at run time."""
         geometry = self.geometry
         strides = geometry.strides(operand)
         if not geometry.row_axes and operand.is_activation:
@@ -219,9 +214,10 @@ class _Launcher:
             is_wide=operand.is_wide,
         )
 
-    def _input(self, operand: Operand) -> Constants:
+    def _input(self, operand: Operand) -> Fields:
         geometry = self.geometry
         is_short_of_registers = self.call.region.plain or self.plan.recompute
+        is_exchanged = operand.name in self.in_exchanges
         is_shared = not operand.is_activation and not geometry.varies_by_row(operand.shape)
         return self._array(operand) | dict(
             when=self._when(operand),
@@ -230,12 +226,10 @@ class _Launcher:
             is_streamed=operand.is_activation,
             widens_pairs=operand.is_activation and operand.dtype.name == "bfloat16" and not is_short_of_registers,
             is_one_row=is_shared and not (operand.is_wide and geometry.rows_are_contiguous and operand.repeated == 1),
-            is_recomputed=bool(
-                self.plan.recompute and plans.can_recompute(operand) and operand.name in self.in_exchanges
-            ),
+            is_recomputed=bool(self.plan.recompute) and plans.can_recompute(operand) and is_exchanged,
         )
 
-    def _output(self, outputs: Sequence[Operand], k: int) -> Constants:
+    def _output(self, outputs: Sequence[Operand], k: int) -> Fields:
         is_summed = self.is_persistent and self.geometry.sums_over_rows(self.call.tensors[outputs[k].name])
         place = dict(row=Scaled(1), column=Scaled(1, (_ROW_PROGRAMS,))) if is_summed and self.job.slabs_last else {}
         keeps = _MEAN if k in self.job.means else _SPREAD if k - 1 in self.job.means else _SUM
@@ -244,7 +238,7 @@ class _Launcher:
         first = sum(before.pieces for before in outputs[:k])
         return self._array(outputs[k]) | place | dict(first=first, is_summed=is_summed, keeps=keeps)
 
-    def _grid(self, row_programs: int, column_programs: int) -> tuple[int, Constants]:
+    def _grid(self, row_programs: int, column_programs: int) -> tuple[int, Fields]:
         """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""
         geometry = self.geometry
         sizes = {run: Scaled(size) for run, size in zip(geometry.group_axes, geometry.groups, strict=True)}
@@ -287,11 +281,11 @@ class _Launcher:
         # Where accesses run across rows, the rows' number sets their width.
         row_unit = 1 if geometry.rows_are_contiguous or geometry.rows % plans.vector_of(call) else plans.vector_of(call)
         written = tuple(self._output(outputs, k) for k in range(len(outputs)))
-        constants: Constants = grid | dict(
+        constants: Fields = grid | dict(
             inputs=tuple(map(self._input, inputs)),
             outputs=written,
             summed=tuple(k for k, output in enumerate(written) if output["is_summed"]),
-            exchanges=tuple(exchange_constants(each, call) for each in formula.exchanges),
+            exchanges=tuple(_exchange_constants(each, call) for each in formula.exchanges),
             compute_dtype=call.spec.compute_dtype,
             limits=rescaling.limits(call.spec.compute_dtype),
             may_grow=self.job.may_grow,
@@ -310,8 +304,8 @@ class _Launcher:
             segment=plan.segment,
             whole_blocks=((geometry.width - 1) % plan.segment + 1) // plan.block,
             stages=plan.stages,
-            read_again="evict_last" * plan.evict,
-            read_last="evict_first" * plan.evict,
+            read_again="evict_last" if plan.evict else "",
+            read_last="evict_first" if plan.evict else "",
         )
         blocks = range(plan.blocks if plans.finishes_by_blocks(call, plan) else 0)
         alone = (dict(blocks=1, whole_blocks=int(i < constants["whole_blocks"])) for i in blocks)
@@ -320,7 +314,9 @@ class _Launcher:
         wanted = {move.counter for move in moves} | {f"{t.name}_before" for t in outputs}
         extras = tuple(t for t in call.operands if t.name in wanted)
         whole = contraction.kept_whole(formula) if call.region.is_merged else frozenset()
-        text = source.write(self.name, formula, bare(inputs), bare(outputs), len(self.long_groups), bare(extras), whole)
+        text = source.write(
+            self.name, formula, _bare(inputs), _bare(outputs), len(self.long_groups), _bare(extras), whole
+        )
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
         options: dict[str, Any] = {"enable_fp_fusion": self._may_contract()}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:

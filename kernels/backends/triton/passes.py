@@ -30,7 +30,7 @@ Outputs = Mapping[Operand, Value]
 
 
 def candidates(call: Call, split: Split) -> Iterator[Plan]:
-    """For all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
+    """Plans that serve all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
     return plans.in_strips(call, split.channels, call.kind != "forward")
 
 
@@ -49,7 +49,7 @@ class Passes:
         formulas, self._known = statistics_apart.spelled_out(call)
         self._formulas = {result: formulas[result.name] for result in call.results}
         wide = {result: value for result, value in self._formulas.items() if result.is_wide}
-        # Such as a residual sum, which later passes then read instead of its terms.
+        # The first pass stores a result that needs no statistic, such as a residual sum. Later passes read it.
         early = {t: v for t, v in wide.items() if t.is_activation and not statistics_apart.pending([v], {})}
         early = early if call.kind == "forward" else {}
         while ready := statistics_apart.ready(wide.values(), self._known):
@@ -75,7 +75,7 @@ class Passes:
         return Operand(name, self._dtype, shape, "parameter", broadcast=(len(self._samples),))
 
     def _in_pixels(self, operand: Operand) -> Operand:
-        """As samples x pixels x channels."""
+        """The operand, seen as samples x pixels x channels."""
         split, start = self._split, len(self._samples)
         size = math.prod(operand.shape[start:])
         pixels = split.pixels if size == split.pixels * split.channels and operand.is_wide else 1
@@ -105,13 +105,14 @@ class Passes:
         self.launches.append(launches.persistent(call, plan, cheaper.formula_of(call), job, call.operands, self._slabs))
 
     def _pixels_in_slabs(self) -> np.ndarray:
-        """The slabs take the tiles in turn."""
+        """How many pixels each slab sums. The slabs take the tiles in turn."""
         tiles = np.arange(0, self._split.pixels, self._plan.tile_rows)
         return np.bincount(np.arange(tiles.size) % self._slabs, np.diff(tiles, append=self._split.pixels))
 
     def _sum_and_fold(self, reductions: Sequence[Value], early: Outputs) -> None:
         found = {value: self._for_each_row(next(self._names)) for value in reductions}
-        terms = statistics_apart.terms(reductions, {value: t.name for value, t in found.items()})
+        names = {value: t.name for value, t in found.items()}
+        terms = statistics_apart.terms(names)
         outputs = {self._for_each_channel(name): value for name, value in terms.items()}
         means = tuple(index for index, name in enumerate(terms) if name.endswith("_mean"))
         moments = tuple(index for index, name in enumerate(terms) if name.endswith(("_mean", "_squares")))
@@ -129,9 +130,7 @@ class Passes:
             partial["pixels"] = Operand("pixels", self._dtype, (*(1 for _ in shape[1:]), shape[-1]), "parameter")
             (loads["pixels"],) = partial["pixels"].loads
             self.constants["pixels"] = jnp.asarray(np.tile(in_slabs, split.group_size).astype(self._dtype))
-        folded = statistics_apart.folded(
-            {value: t.name for value, t in found.items()}, loads, self._call.width, self._dtype
-        )
+        folded = statistics_apart.folded(names, loads, self._call.width, self._dtype)
         results = {t._replace(shape=(*shape[:-1], 1), broadcast=(len(shape) - 1,)): folded[v] for v, t in found.items()}
         fold = self._derived(list(partial.values()), results, shape)
         self.launches.append(launches.one_tile_each(fold, plans.built_in(fold), Job(f"{self._call.kind}_fold")))
@@ -152,14 +151,14 @@ class Passes:
         self.launches.append(launches.persistent(rows, plan, cheaper.formula_of(rows), job, rows.operands))
 
     def _at_own_rank(self, array: jax.Array) -> jax.Array:
-        """From samples x pixels x channels. Slabs lie along the first of the pixels' axes."""
+        """A pass's array, back in the call's axes. Slabs lie along the first of the pixels' axes."""
         start, first, shape = len(self._samples), self._split.first_channel_axis, self._call.shape
         if array.shape[start] == self._split.pixels or first is None:
             return array.reshape(*array.shape[:start], *shape[start:])
         return array.reshape(*array.shape[: start + 1], *(1,) * (first - start - 1), *shape[first:])
 
     def results(self, arrays: Arrays) -> Arrays:
-        """From the operands and all that the launches wrote. One that is larger than the call's holds partial sums."""
+        """The call's results, from its operands and all that the launches wrote. Some may still be partial sums."""
         call, found = self._call, {}
         late = {value: self._at_own_rank(arrays[t.name]) for value, t in self._late.items()}
         scalars = {t.loads[0]: arrays[t.name].reshape(t.shape) for t in self._operands if not t.is_wide}
@@ -172,6 +171,6 @@ class Passes:
             elif value in late:
                 found[result.name] = late[value]
             else:  # It has one number for each row, which XLA works out.
-                (each_row,) = arithmetic.evaluate([value], scalars, self._dtype)
+                each_row = arithmetic.evaluate(value, scalars, self._dtype)
                 found[result.name] = jnp.broadcast_to(each_row, self._for_each_row(result.name).shape)
         return found

@@ -81,8 +81,8 @@ def vector_of(call: Call) -> int:
 
 
 def fewest_columns(call: Call) -> int:
-    """That a tile's block must have, to hold a whole block of a quantizer."""
-    values = in_order(itertools.chain(*call.formulas.values()))
+    """The columns that a tile's block must have, to hold a whole block of a quantizer."""
+    values = in_order(call.roots)
     return max([*(v.attribute for v in values if v.op == "block_max"), *(t.repeated for t in call.results)])
 
 
@@ -151,7 +151,7 @@ class _Planner:
         """Whether what a thread holds while the sums are exchanged leaves room for addresses and temporaries."""
         if self.backward:
             held = (self.packed if plan.recompute else self.derived) + self.shared + self.partial_sums * self.word
-            held += (plan.stages == 1) * self.waiting
+            held += self.waiting if plan.stages == 1 else 0
             # LayerNorm's extra sums leave no room for another input, or for masks on both rows and columns.
             two_masks = plan.tile_rows > 1 and plan.segment != self.call.width
             budget = 184.0 if self.is_centered and (self.waiting or two_masks) else 192.0
@@ -187,11 +187,8 @@ class _Planner:
             # Two programs on an SM would write partial sums worth over 6% of a 64 MB step. One adds its two first.
             plan = dataclasses.replace(plan, tile_rows=2, warps=8)
         # As many threads as are sure to fit, if ptxas gives each up to 128, 168 or 255 registers.
-        load = (
-            plan.elements_per_thread * self.word * self.weight * (1 + self.is_costly / 4)
-            if self.contiguous
-            else math.inf
-        )
+        load = plan.elements_per_thread * self.word * self.weight if self.contiguous else math.inf
+        load *= 1.25 if self.is_costly else 1
         programs = max(1, (512 if load <= 8 else 384 if load <= 16 else 256) // plan.threads)
         plan = self.staged(dataclasses.replace(plan, programs_per_sm=programs))
         return dataclasses.replace(plan, recompute=int(self.aligned and not self.fits(plan)))
@@ -209,11 +206,10 @@ class _Planner:
         return dataclasses.replace(plan, stages=buffers + 1 if self.aligned and buffers > 1 else 1)
 
     def tiles(self, elements: int) -> Iterator[Plan]:
-        """A region's backward may hold so much for a column that it is better off with half an access at a time."""
+        """The tiles that suit the call. A merged backward holds so much that it may take half an access at a time."""
         halves = self.backward and self.contiguous and not self.call.region.plain and self.vector > 1
-        for vector, power in itertools.product(
-            (self.vector, self.vector // 2)[: 1 + halves], range(self.most_threads.bit_length())
-        ):
+        vectors = (self.vector, self.vector // 2) if halves else (self.vector,)
+        for vector, power in itertools.product(vectors, range(self.most_threads.bit_length())):
             tile = self.tile(1 << power, elements, vector)
             fills_threads = tile.blocks == 1 or tile.tile_rows * tile.block >= tile.threads * vector
             is_within_limits = tile.threads <= self.most_threads and tile.blocks <= _MOST_BLOCKS
@@ -229,7 +225,7 @@ class _Planner:
         return self.pipelined(dataclasses.replace(one_block, blocks=blocks))
 
     def shortcomings(self, plan: Plan) -> tuple[float, ...]:
-        """The worst first."""
+        """A key that sorts better plans first. Its worst faults come first."""
         lanes_used = plan.lanes_used(self.call.width)
         splits_lines = self.contiguous and plan.blocks > 1 and plan.block < _CACHE_LINE_THREADS * self.vector
         redoes_much = bool(plan.recompute) and not self.call.region.plain  # A plain norm has little to work out again.
@@ -240,8 +236,10 @@ class _Planner:
         return *faults, unusual, plan.warps, -lanes_used, -plan.blocks
 
     def best(self) -> Plan:
-        """The order of a row's sums depends on how threads share the row. So that is chosen by the arrays' roles, and
-        not by which of them vary by row: with one token, a per-sample scale looks per token.
+        """The built-in plan.
+
+        How threads share a row sets the order of its sums. So that goes by the arrays' roles, and not by which of them
+        vary by row: with one token, a per-sample scale looks per token.
         """
         by_role = _Planner(self.call, by_role=True)
         if tiles := [tile for tile in self.tiles(self.usual_elements) if by_role.fits(by_role.pipelined(tile))]:
@@ -292,7 +290,7 @@ def candidates(call: Call) -> Iterator[Plan]:
 
 
 def in_strips(call: Call, width: int, holds_much: bool) -> Iterator[Plan]:
-    """For sums down the columns and none along the row: each program keeps to a narrow strip."""
+    """Plans for sums down the columns and none along the row: each program keeps to a narrow strip."""
     vector, most = vector_of(call), next_power_of_two(width)
     # Whole cache lines, and no masks where that can be.
     fewest = min(fewest_columns(call), _LEAST_THREADS * vector)
@@ -304,7 +302,7 @@ def in_strips(call: Call, width: int, holds_much: bool) -> Iterator[Plan]:
 
 
 def across_columns(call: Call) -> Plan:
-    """For a launch with no sums along the row: it fills the GPU with segments, and so needs few partial sums."""
+    """A plan for no sums along the row. It fills the GPU with segments, and so needs few partial sums."""
     vector = vector_of(call)
     threads = min(max(next_power_of_two(call.width // (4 * call.gpu.sm_count * vector) + 1), 16), _LEAST_THREADS)
     return staged(call, Plan(_LEAST_THREADS // threads, threads * vector, 1, _LEAST_THREADS // 32, programs_per_sm=2))
@@ -328,11 +326,8 @@ def for_few_rows(call: Call, plan: Plan) -> Plan:
     factor = 1 << (min(plan.programs_per_sm, max(1, 8 // plan.warps)).bit_length() - 1)
     joined = dataclasses.replace(plan, tile_rows=plan.tile_rows * factor, warps=plan.warps * factor, programs_per_sm=1)
     planner = _Planner(call)
-    return (
-        planner.staged(joined)
-        if geometry.rows >= joined.tile_rows * call.gpu.sm_count and planner.fits(joined)
-        else plan
-    )
+    fills_the_gpu = geometry.rows >= joined.tile_rows * call.gpu.sm_count
+    return planner.staged(joined) if fills_the_gpu and planner.fits(joined) else plan
 
 
 def built_in(call: Call) -> Plan:
@@ -344,7 +339,7 @@ def staged(call: Call, plan: Plan) -> Plan:
 
 
 def with_fewer_registers(call: Call, plan: Plan) -> Iterator[Plan]:
-    """To try in turn, where that plan spills."""
+    """Plans to try in turn, where that plan spills."""
     planner = _Planner(call)
     lighter = [each for each in planner.resident(planner.vector) if each.elements_per_thread < plan.elements_per_thread]
     yield from sorted(lighter, key=planner.shortcomings)[:1]

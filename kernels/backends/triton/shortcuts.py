@@ -32,7 +32,8 @@ def _kind(value: Any, dtypes: tuple[str, ...]) -> Hashable:
 
 def _remembering(name: str, function: Callable[..., np.ndarray], is_comparison: bool = False) -> Callable[..., Any]:
     checked, dtypes = getattr(tl.tensor, name), _INTEGERS if is_comparison else _EXACT_IN_NUMPY
-    dtypes += ("int1",) * name.endswith(("and__", "or__"))
+    if name.endswith(("and__", "or__")):
+        dtypes += ("int1",)
 
     def operator(left: Any, right: Any) -> Any:
         key = name, _kind(left, dtypes), _kind(right, dtypes)
@@ -65,7 +66,7 @@ def _swapped(function: Callable[..., np.ndarray], left: np.ndarray, right: np.nd
 
 
 def methods() -> dict[str, Callable[..., Any]]:
-    """For `tl.tensor`, once the interpreter has patched it."""
+    """Faster methods for `tl.tensor`. Ask for them once the interpreter has patched it."""
     functions: dict[str, Any] = _ARITHMETIC | {f"r{n}": functools.partial(_swapped, f) for n, f in _ARITHMETIC.items()}
     found = {f"__{name}__": _remembering(f"__{name}__", function) for name, function in functions.items()}
     found |= {f"__{name}__": _remembering(f"__{name}__", f, True) for name, f in _COMPARISONS.items()}

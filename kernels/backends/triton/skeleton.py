@@ -19,7 +19,7 @@ from fusednorm.kernels.backends.triton.tiles import columns_inside, coordinate, 
 # When an input is loaded: once for all of a program's tiles, before a tile's exchanges, or after them.
 _ONCE, _EARLY, _LATE = map(tl.constexpr, range(3))
 # What a summed output keeps: a sum, a mean, the sum of squares about the mean before it (by Welford), a maximum,
-# or a sum of squares. Both kinds of squares are stored packed, as `ops/rescaling.py` describes.
+# or a sum of squares. Both kinds of squares are stored packed, as `ir/rescaling.py` describes.
 _SUM, _MEAN, _SPREAD, _MAX, _SQUARES = map(tl.constexpr, range(5))
 
 
@@ -27,7 +27,7 @@ _SUM, _MEAN, _SPREAD, _MAX, _SQUARES = map(tl.constexpr, range(5))
 def _loaded(
     inputs: tl.tuple, tiles: tl.tuple, when: tl.constexpr, at: tl.tuple, eviction: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
-    """`tiles`, with those whose time has come. The others are zeros at first, which no formula reads yet."""
+    """`tiles`, with the inputs that are due `when`. The others are zeros at first, which no formula reads."""
     new = ()
     for k in tl.static_range(len(inputs)):
         if c.inputs[k].when == when:
@@ -198,7 +198,7 @@ def _down(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _merged_moments(means: tl.tensor, spreads: tl.tensor, at: tl.tuple, c: tl.constexpr) -> tl.tuple:
-    """From those that each row of the tile has kept. The second sum makes a constant column's mean exact."""
+    """Each column's moments, from those of the tile's rows. The second sum makes a constant column's mean exact."""
     program, _, n = at
     step = n[1].to(c.row_dtype) * c.tile_rows
     counts = ((n[0] + step - 1 - program * c.tile_rows - tl.arange(0, c.tile_rows)[:, None]) // step).to(means.dtype)
@@ -239,7 +239,7 @@ def _step(mean: tl.tensor, squares: tl.tensor, factor: tl.tensor, at: tl.tuple, 
 
 @triton.jit
 def _has_a_step(step: tl.tensor) -> tl.tensor:
-    """Whether any is not 1. A reduction of so many tests in each thread would go through its stack."""
+    """Whether any step is not 1. A reduction of so many tests in each thread would go through its stack."""
     return tl.reduce(tl.reduce(tl.abs(step - 1), 1, maximum), 0, maximum) > 0
 
 

@@ -5,7 +5,7 @@ loses at most one bit while mean(d)^2 <= variance. So the first try takes a shif
 nearly all real rows. Any other row moves its shift to the mean just found, and sums again.
 
 A row whose squares overflow, or vanish beside a tiny epsilon, is summed again too. Its d is then factor * x - shift,
-as `ops/rescaling.py` describes, and the factor moves a step at a time.
+as `ir/rescaling.py` describes, and the factor moves a step at a time.
 
 `r` describes the exchange. Its sums come as the norm's four, of d, d^2, v * d and v, and then the others.
 """
@@ -17,9 +17,7 @@ from fusednorm.kernels.backends.triton.codegen.elementary import maximum
 from fusednorm.kernels.backends.triton.tiles import columns_inside
 from fusednorm.kernels.ir import rescaling
 
-# One repeat finds the mean to the sums' precision, and a second makes a constant row exact. Native bf16 may need more.
-# A huge constant row also takes its factor down and back.
-_MOST_REPEATS = tl.constexpr(4 + 2 * rescaling.MOST_STEPS)
+_MOST_REPEATS = tl.constexpr(rescaling.MOST_ROUNDS)
 _MOST_STEPS = tl.constexpr(rescaling.MOST_STEPS)
 _ROOT_SHARE = tl.constexpr(1 / rescaling.ROOT_DIVISOR)
 
@@ -60,7 +58,7 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _row_sums(t: tl.tuple) -> tl.tuple:
-    """Up to four cross between the threads together."""
+    """The sum of each tensor along its rows. Up to four cross between the threads together."""
     sums = ()
     for i in tl.static_range(0, len(t), 4):
         if len(t) - i == 1:
@@ -108,7 +106,7 @@ def _folded(blocks: tl.tuple, combine: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _power_of_two_above(d: tl.tuple) -> tl.tuple:
-    """Above each row's largest magnitude, and its inverse."""
+    """A power of two above each row's largest magnitude, and its inverse."""
     largest = tl.abs(d[0])
     for i in tl.static_range(1, len(d)):
         largest = tl.maximum(largest, tl.abs(d[i]))
@@ -205,7 +203,7 @@ def _stepped(value: tl.tensor, shrinks: tl.tensor, grows: tl.tensor, c: tl.const
 
 @triton.jit
 def packed(squares: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """A sum of squares of terms with that factor, as `ops/rescaling.py` stores it. NaN if it is not finite."""
+    """A sum of squares of terms with that factor, as `ir/rescaling.py` stores it. NaN if it is not finite."""
     root = squares * 0 - tl.sqrt(squares)
     return tl.where(factor == 1, squares, tl.where(factor < 1, root * _ROOT_SHARE, root) / factor)
 
@@ -257,7 +255,7 @@ def _moved(shift: tl.tensor, sum_d: tl.tensor, r: tl.constexpr) -> tl.tensor:
 def one_exchange(
     sums_of: tl.constexpr, terms: tl.constexpr, rows: tl.tuple, found: tl.tuple, r: tl.constexpr, c: tl.constexpr
 ) -> tl.tuple:
-    """As `Exchange.found`, where `sums_of(terms, rows, found, factor, shift, r, c)` sums whole rows."""
+    """The values of `Exchange.found`, where `sums_of(terms, rows, found, factor, shift, r, c)` sums whole rows."""
     sums = sums_of(terms, rows, found, None, None, r, c)
     factor, shift = tl.full((c.tile_rows, 1), 1, c.compute_dtype), tl.full((c.tile_rows, 1), 0, c.compute_dtype)
     if r.center and not r.use_fast_variance:

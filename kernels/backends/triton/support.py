@@ -1,7 +1,6 @@
 """Which installations, GPUs and calls the kernels cover."""
 
 import importlib
-import itertools
 
 from fusednorm.kernels import compat
 from fusednorm.kernels.ir.device import Gpu
@@ -13,7 +12,7 @@ _INSTALL = "On Linux, install fusednorm with its cuda12 or cuda13 extra, or run:
 
 
 def _import_fault(interpret: bool) -> str | None:
-    """Asked anew each time, since the cause may pass."""
+    """Why the toolchain does not import. It is tried anew each time, since the cause may pass."""
     package = "Triton"
     try:
         toolchain, package = importlib.import_module(_TOOLCHAIN), "jax-triton"
@@ -35,7 +34,7 @@ def missing(call: Call) -> str | None:
 
 
 def refusal(call: Call) -> str | None:
-    values = in_order(itertools.chain(*call.formulas.values()))
+    values = in_order(call.roots)
     dtypes = {t.dtype for t in call.tensors.values()} | {v.attribute for v in values if v.op in (*ROUNDED, "to_bits")}
     if call.gpu.compute_capability < 89 and any(dtype.name.startswith("float8") for dtype in dtypes):
         return f"it takes 8-bit floats from compute capability 8.9, and {call.gpu.name} has less"
@@ -45,5 +44,5 @@ def refusal(call: Call) -> str | None:
 
 
 def joins_cuda_graphs() -> bool:
-    """XLA never captures the older kind of custom call that jax-triton 0.3 emits."""
+    """False with jax-triton 0.3, whose older kind of custom call XLA never captures."""
     return compat.CAPTURES_KERNELS and importlib.import_module(_TOOLCHAIN).is_new_jax_triton()

@@ -85,7 +85,7 @@ def _place(
 
 @triton.jit
 def _place_of_scales(a: tl.constexpr, at: tl.tuple, index: tl.constexpr, c: tl.constexpr) -> tl.tuple:
-    """The same for a result with one number for several columns, of which a block holds only that one."""
+    """A block's offsets and mask in a result that has one number for several columns, and is that much narrower."""
     rows = tl.arange(0, c.tile_rows)[:, None].to(tl.int64)
     columns = (at[1] + index * c.block) // a.repeated + tl.arange(0, c.block // a.repeated)[None, :]
     offsets = rows * _value(a.row, at[2], tl.int64) + columns.to(tl.int64) * _value(a.column, at[2], tl.int64)

@@ -45,7 +45,7 @@ _PTX_VERSIONS = {80: 80, 86: 80, 87: 80, 89: 81, 90: 80, 100: 86, 103: 88, 110: 
 
 @functools.lru_cache(_KEPT_KERNELS)
 def kernel_of(source: str, name: str) -> Any:
-    """Triton reads a function's source through `linecache`."""
+    """The kernel of that name in that source, which goes into `linecache`, since Triton reads it from there."""
     logger.debug("%s:\n%s", name, source)
     file = f"<{name} {next(_serial)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -57,7 +57,7 @@ def kernel_of(source: str, name: str) -> Any:
 
 @contextlib.contextmanager
 def _compiling(launch: Launch) -> Iterator[None]:
-    """With two settings that jax-triton 0.3 has no argument for.
+    """A context for compiling, with two settings that jax-triton 0.3 has no argument for.
 
     Roots and logarithms keep subnormals, as XLA's do on a GPU. And the code names no source file, since JAX's
     persistent cache hashes it.
@@ -88,7 +88,7 @@ def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
 
 @functools.cache
 def _jax_triton() -> Any:
-    """Importing it empties or deletes TRITON_CACHE_DIR, which it never uses and the process's other Triton users do."""
+    """The module. Its import clears TRITON_CACHE_DIR, which is put back for the process's other users of Triton."""
     before = os.environ.get(_CACHE_VARIABLE)
     try:
         return importlib.import_module("jax_triton")
@@ -101,12 +101,12 @@ def _jax_triton() -> Any:
 
 @functools.cache
 def is_new_jax_triton() -> bool:
-    """True from jax-triton 0.4."""
+    """Whether jax-triton is 0.4 or newer."""
     return "backend_options" in inspect.signature(_jax_triton().triton_call).parameters
 
 
 def _forget_old_kernels(kernel: Any) -> None:
-    """jax-triton keeps all that it compiles. A lowered program holds its own copy, so this costs only a recompile."""
+    """Bounds jax-triton's cache. A lowered program holds its own copy, so this costs only a recompile."""
     cache = getattr(kernel, "_jT_kernel_cache", None) or getattr(_jax_triton().triton_lib, "_COMPILED_KERNEL_CACHE", {})
     _compiled.update({key: cache for key in list(cache) if key[0] is kernel})
     for key in list(_compiled)[:-_KEPT_KERNELS]:
@@ -114,7 +114,7 @@ def _forget_old_kernels(kernel: Any) -> None:
 
 
 def version_conflict() -> str | None:
-    """Imports jax-triton, so it raises if that is missing or broken."""
+    """Why this jax-triton can't drive this Triton. It raises if jax-triton is missing or broken."""
     # pip allows this pair, but it can't be told which PTX to emit, and would fail only once the program runs.
     if not is_new_jax_triton() and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8):
         return f"jax-triton 0.3 can't drive Triton {triton.__version__}. Upgrade it, or run: pip install 'triton<3.8'"
@@ -157,7 +157,7 @@ def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array
 
 
 def compile_alone(launch: Launch, gpu: Gpu) -> Any:
-    """With the signature, alignment and options that jax-triton gives it. It makes a size of 1 a constant."""
+    """Compiles the kernel with the signature, alignment and options that jax-triton would give it."""
     kernel, arrays = kernel_of(launch.source, launch.name), launch.arrays
     sizes = dict(zip(kernel.arg_names, launch.sizes, strict=False))
     signature = {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
@@ -172,7 +172,7 @@ def compile_alone(launch: Launch, gpu: Gpu) -> Any:
 
 
 def assemble(ptx: str) -> bytes:
-    """With Triton's own ptxas. XLA's, which builds what runs, may differ by a few registers."""
+    """The cubin from Triton's own ptxas. XLA's, which builds what runs, may differ by a few registers."""
     target = re.search(r"\.target (sm_(\d+)\w*)", ptx)
     assert target is not None
     with tempfile.TemporaryDirectory() as folder:

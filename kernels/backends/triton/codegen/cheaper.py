@@ -18,7 +18,7 @@ _OF_THE_LIBRARY |= {"sqrt", "rsqrt", "floor", "ceil", "rint"}
 
 
 def _with_fewer_divisions(value: Value) -> Value:
-    """And with a product's constants folded, as XLA folds them."""
+    """The value with a product in place of a division where that is safe, and its constants folded as by XLA."""
     if value.is_wide and value.op == "div" and value.arguments[1].op == "constant":
         x, divisor = value.arguments
         value = x * (ONE / divisor) if 1e-30 < abs(divisor.attribute) < 1e30 else value
@@ -33,7 +33,7 @@ def _with_fewer_divisions(value: Value) -> Value:
 
 
 def _with_tanh_of_softplus(value: Value) -> Value:
-    """One exponential gives both, where each by itself needs a polynomial to stay accurate near 0."""
+    """tanh(softplus(x)) as one operation, with one exponential. Apart, each needs a polynomial near 0."""
     inner = value.arguments[0] if value.op == "tanh" else ZERO
     if inner.arguments and inner.arguments[0].arguments:
         x = inner.arguments[0].arguments[0]  # Where each of these spellings has it.
@@ -45,7 +45,7 @@ def _with_tanh_of_softplus(value: Value) -> Value:
 
 
 def _with_logistics(roots: Pieces) -> Pieces:
-    """1 + tanh(x) is 2 * logistic(2x), which does not cancel. A tanh that is also needed as it is stays."""
+    """Writes 1 + tanh(x) as 2 * logistic(2x), which does not cancel. A tanh that is also needed as it is stays."""
     users, forms = collections.defaultdict(set), dict[Value, Value]()
     for value in in_order(roots):
         for argument in value.arguments:
@@ -59,7 +59,7 @@ def _with_logistics(roots: Pieces) -> Pieces:
 
 
 def _with_short_erfc(roots: Pieces) -> Pieces:
-    """Good to 6e-6 of its value, even far out. It shares its exponential with its slope."""
+    """Writes erfc as a short polynomial, good to 6e-6 of its value, that shares its exponential with its slope."""
     forms: dict[Value, Value] = {}
     for x in (value.arguments[0] for value in in_order(roots) if value.op == "erfc"):
         gaussian = apply("gaussian", x)
@@ -68,19 +68,19 @@ def _with_short_erfc(roots: Pieces) -> Pieces:
 
 
 def _with_unstored_rounds(roots: Pieces) -> Pieces:
-    """A value that is stored gets its rounding with the store's, two at a time."""
+    """Gives the faster form to each rounding to bf16 that is not stored. A store rounds two at a time by itself."""
     rounds = (value for value in in_order(roots) if value.op == "round" and value.is_wide and value not in roots)
     return in_forms(roots, {v: apply("round_unstored", *v.arguments) for v in rounds if v.attribute == jnp.bfloat16})
 
 
 def _with_one_conversion(value: Value) -> Value:
-    """The hardware's conversion to an integer can round to the nearest."""
+    """Folds a `rint` into the conversion to an integer after it, which the hardware can do in one."""
     is_rounded = value.op == "to_integer" and value.arguments[0].op == "rint"
     return Value("nearest_integer", *value.arguments[0].arguments, attribute=value.attribute) if is_rounded else value
 
 
 def _saturated(root: Value, stored: np.dtype) -> Value:
-    """The hardware's conversion to an 8-bit float clamps to its range."""
+    """Drops a clamp to an 8-bit float's range before the store, since the hardware's conversion clamps."""
     if root.op != "round" or root.attribute != stored or stored.itemsize > 1:
         return root
     x, rounding = root.arguments[0], list[np.dtype]()
@@ -89,7 +89,8 @@ def _saturated(root: Value, stored: np.dtype) -> Value:
     largest = float(jnp.finfo(root.attribute).max)
     bounds = {"min2": constant(largest), "max2": constant(-largest)}
     while x.op in bounds and bounds[x.op] in x.arguments:
-        x = x.arguments[x.arguments[0] == bounds.pop(x.op)]
+        left, right = x.arguments
+        x = right if left == bounds.pop(x.op) else left
     if bounds or any(dtype.itemsize == 1 and dtype != root.attribute for dtype in rounding):
         return root
     for dtype in (dtype for dtype in rounding if dtype.itemsize > 1):
@@ -131,9 +132,5 @@ def formula_of(call: Call) -> Formula:
     parameters = tuple(load for t in call.operands if t.is_parameter for load in t.loads)
     is_16_bit = all(t.dtype.itemsize <= 2 for t in call.tensors.values() if t.is_activation)
     # Pieces that take turns are joined before they are narrowed.
-    dtypes = tuple(
-        t.dtype if t.interleaved == 1 else call.spec.compute_dtype for t in call.results for _ in range(t.pieces)
-    )
-    return _cheapest(
-        tuple(itertools.chain(*call.formulas.values())), dtypes, call.width, gradients, parameters, is_16_bit
-    )
+    dtypes = (t.dtype if t.interleaved == 1 else call.spec.compute_dtype for t in call.results for _ in t.loads)
+    return _cheapest(call.roots, tuple(dtypes), call.width, gradients, parameters, is_16_bit)

@@ -61,7 +61,7 @@ def rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exp2(x: tl.tensor) -> tl.tensor:
-    """This and `_inverse` take one instruction, as they flush subnormals. They are within 2 units in the last place."""
+    """2^x in one instruction. Like `_inverse`, it flushes subnormals, and is within 2 units in the last place."""
     return _instruction("ex2.approx.ftz.f32 $0, $1;", x)
 
 
@@ -98,7 +98,7 @@ def tanh_of_softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def round_unstored(x: tl.tensor) -> tl.tensor:
-    """To bf16. With a zero in the low half, the packed conversion gives an f32, at four times the single one's rate."""
+    """x rounded to bf16, as an f32: the packed conversion with a zero low half, which is four times as fast."""
     return _instruction("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", x)
 
 
@@ -117,7 +117,7 @@ def widen(x: tl.tensor, a: tl.constexpr, c: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The hardware saturates an 8-bit float. XLA overflows to NaN in e4m3, and to infinity in e5m2."""
+    """x in that dtype. As in XLA, e4m3 overflows to NaN and e5m2 to infinity, though the hardware saturates."""
     if dtype.is_fp8() and x.dtype != dtype:
         x = x.to(tl.float32)
         overflows = tl.abs(x) > 464 if dtype == tl.float8e4nv else tl.abs(x) >= 61440
@@ -140,7 +140,7 @@ def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def to_integer(x: tl.tensor, dtype: tl.constexpr, instruction: tl.constexpr) -> tl.tensor:
-    """The hardware saturates, and gives 0 for a NaN, as XLA does. Triton's own cast leaves both undefined."""
+    """x as an integer, saturated and 0 for a NaN, as in XLA. Triton's own cast leaves both undefined."""
     return tl.inline_asm_elementwise(instruction, "=r,r", [x], tl.int32, is_pure=True, pack=1).to(dtype)
 
 
@@ -156,7 +156,7 @@ def from_bits(x: tl.tensor, dtype: tl.constexpr, c: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _shifted(x: tl.tensor, amount: tl.tensor, is_left: tl.constexpr, keeps_sign: tl.constexpr) -> tl.tensor:
-    """XLA shifts every bit out where the amount is too large or negative."""
+    """x shifted. As in XLA, an amount that is too large or negative shifts every bit out."""
     bits: tl.constexpr = x.dtype.primitive_bitwidth
     unsigned: tl.constexpr = tl.core.get_int_dtype(bits, signed=False)
     dtype: tl.constexpr = tl.core.get_int_dtype(bits, signed=keeps_sign)
@@ -192,7 +192,7 @@ def spread(x: tl.tensor, size: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def reduce_precision(x: tl.tensor, exponent_bits: tl.constexpr, mantissa_bits: tl.constexpr) -> tl.tensor:
-    """Of f32: to the nearest even, with no subnormals."""
+    """An f32 rounded to so many bits: to the nearest even, with no subnormals."""
     y = x
     if mantissa_bits < 23:
         dropped: tl.constexpr = 23 - mantissa_bits

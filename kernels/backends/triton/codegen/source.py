@@ -19,10 +19,7 @@ from fusednorm.kernels.ir.values import Value, in_order
 _ATOM, _UNARY = 9, 5
 # With their precedence. Comparisons and logic always get brackets.
 _INFIX = {"add": ("+", 3), "sub": ("-", 3), "mul": ("*", 4), "div": ("/", 4)}
-_INFIX |= {
-    name: (sign, 0)
-    for name, sign in zip(["eq", "ne", "lt", "le", "gt", "ge"], ["==", "!=", "<", "<=", ">", ">="], strict=True)
-}
+_INFIX |= {"eq": ("==", 0), "ne": ("!=", 0), "lt": ("<", 0), "le": ("<=", 0), "gt": (">", 0), "ge": (">=", 0)}
 _INFIX |= {"and": ("&", 0), "or": ("|", 0), "xor": ("^", 0)}
 _INFIX |= {f"bit_{name}": _INFIX[name] for name in ("and", "or", "xor")}
 _PREFIX = {"neg": "-", "not": "~", "bit_not": "~"}
@@ -48,12 +45,12 @@ from fusednorm.kernels.backends.triton.codegen import elementary as ops
 """
 
 
-def piece_names(operands: Sequence[Operand]) -> list[str]:
+def _piece_names(operands: Sequence[Operand]) -> list[str]:
     return [t.name if t.pieces == 1 else f"{t.name}_{piece}" for t in operands for piece in range(t.pieces)]
 
 
 def _tuple(items: Sequence[str]) -> str:
-    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 class _Body:
@@ -120,8 +117,10 @@ def _settings(value: Value) -> list[str]:
             return [f"tl.{dtype.name}", f'"cvt.{"rzi" if op == "to_integer" else "rni"}.{kind}.f32 $0, $1;"']
         case "to_float", _:
             return ["c.compute_dtype"]
-        case op, np.dtype() as dtype:
-            return [f"tl.{triton_name(dtype)}", *["c"] * (op == "from_bits")]
+        case "from_bits", dtype:
+            return [f"tl.{triton_name(dtype)}", "c"]
+        case _, np.dtype() as dtype:
+            return [f"tl.{triton_name(dtype)}"]
         case "reduce_precision", bits:
             return list(map(str, bits))
     return [] if value.attribute is None else [str(value.attribute)]
@@ -147,7 +146,7 @@ def write(
     whole: frozenset[Value] = frozenset(),
 ) -> str:
     """The kernel's source, in which shapes play no part. `whole` are the products that must not be contracted."""
-    loads = dict(zip((load for operand in inputs for load in operand.loads), piece_names(inputs), strict=True))
+    loads = dict(zip((load for operand in inputs for load in operand.loads), _piece_names(inputs), strict=True))
     found: dict[Value, str] = {}
     counts = collections.Counter(value.attribute[0] for each in formula.exchanges for value in each.found)
 
@@ -174,7 +173,7 @@ def write(
     dtypes = [output.dtype for output in outputs for _ in range(output.pieces)]
     pairs = zip(formula.results, dtypes, strict=True)
     results = [v.arguments[0] if v.op == "round" and v.attribute == dtype else v for v, dtype in pairs]
-    source += block_function("results", results, dict(zip(results, piece_names(outputs), strict=True)))
+    source += block_function("results", results, dict(zip(results, _piece_names(outputs), strict=True)))
     sizes = ["row_units", "row_programs", *(f"groups_{index}" for index in range(long_groups))]
     arrays = [[operand.name for operand in operands] for operands in (inputs, outputs)]
     run = f"skeleton.run(reductions, results, {_tuple(arrays[0])}, {_tuple(arrays[1])}, {_tuple(sizes)}, c)"

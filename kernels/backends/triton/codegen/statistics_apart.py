@@ -2,11 +2,10 @@
 
 What is left to find are `sum`, and the `center` and `variance` of a norm. Slabs are merged by their means and their
 sums of squares about those, so that an offset cancels nothing. Those sums and the `variance` are packed, as
-`ops/rescaling.py` describes.
+`ir/rescaling.py` describes.
 """
 
-import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -27,10 +26,8 @@ def spelled_out(call: Call) -> tuple[dict[str, Value], dict[Value, Value]]:
     def xhat(norm: Value, x: Value) -> Value:
         if not norm.attribute.center:
             return Value("named", moments(norm).without_center(x), attribute="xhat")
-        factor = moments(norm).factor
-        return Value(
-            "named", (x * factor - apply("center", norm) * factor) * moments(norm).scaled_rstd, attribute="xhat"
-        )
+        factor, rstd = moments(norm).factor, moments(norm).scaled_rstd
+        return Value("named", (x * factor - apply("center", norm) * factor) * rstd, attribute="xhat")
 
     def rule(value: Value) -> Value:
         match value.op, *value.arguments:
@@ -45,7 +42,7 @@ def spelled_out(call: Call) -> tuple[dict[str, Value], dict[Value, Value]]:
         return exchanges.for_kernels(value)
 
     saved = call.saved_statistics
-    new = rewrite(itertools.chain(saved, *call.formulas.values()), {}, rule)
+    new = rewrite([*saved, *call.roots], {}, rule)
     return {name: new[value] for name, (value,) in call.formulas.items()}, {new[v]: load for v, load in saved.items()}
 
 
@@ -69,19 +66,19 @@ def may_grow(statistics: Iterable[Value], dtype: np.dtype) -> bool:
 
 
 def _stem(statistic: Value, names: Mapping[Value, str]) -> str | None:
-    """What a centred norm's two statistics both call their slabs' means and spreads."""
+    """The name under which a LayerNorm's center and variance share partial sums. None for any other statistic."""
     (norm,) = statistic.arguments
     if statistic.op == "sum" or not norm.attribute.center:
         return None
     return next(name for other, name in names.items() if other.arguments == statistic.arguments)
 
 
-def terms(statistics: Sequence[Value], names: Mapping[Value, str]) -> dict[str, Value]:
+def terms(names: Mapping[Value, str]) -> dict[str, Value]:
     """What a pass accumulates for each channel, by the name of its partial sums."""
     found: dict[str, Value] = {}
-    for statistic in statistics:
+    for statistic, name in names.items():
         stem = _stem(statistic, names)
-        own = f"{names[statistic]}_{'sum' if statistic.op == 'sum' else 'squares'}"
+        own = f"{name}_{'sum' if statistic.op == 'sum' else 'squares'}"
         found |= dict.fromkeys([f"{stem}_mean", f"{stem}_spread"] if stem else [own], term(statistic))
     return found
 
