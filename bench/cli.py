@@ -38,7 +38,7 @@ def _introduction(options: argparse.Namespace, here: Machine) -> list[str]:
 
 
 def _measured_ours(rows: Sequence[Row], chosen: Selection, out: Report) -> bool:
-    """Skipped rows are no success. Nor is a model or `fuse` alone when norms were wanted: they can run on XLA."""
+    """Whether ours ran. Where norms were wanted, a model or `fuse` alone does not count: it can run on XLA."""
     only_others = chosen.implementations and set(chosen.implementations).isdisjoint(OURS)
     ours = [row for row in rows if row["implementation"] in (chosen.implementations if only_others else OURS)]
     ran = {row["implementation"] for row in ours if row["status"] == "ok"}

@@ -74,7 +74,7 @@ def _add_selection(parser: argparse.ArgumentParser, operations: Sequence[str], i
 
 
 def _add_run(parser: argparse.ArgumentParser, budget: str | None, default: Any = argparse.SUPPRESS) -> None:
-    """Without a default, so that a subcommand doesn't undo the same flag given before it."""
+    """Adds --json and --budget. A subcommand's have no default, which would undo the same flag given before it."""
     parser.add_argument("--json", type=pathlib.Path, default=default, metavar="FILE", help="also save the rows there")
     if budget:
         text = f"start no new work after this long (default: {budget})"
@@ -95,8 +95,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
             _add_run(sub, budget)
         return sub
 
-    regions = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS, selection.ALL_QUANTIZERS, *QUANTIZERS)
-    fused = (*regions, selection.ALL_BLOCKS, *BLOCKS)
+    sites = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS, selection.ALL_QUANTIZERS, *QUANTIZERS)
+    fused = (*sites, selection.ALL_BLOCKS, *BLOCKS)
     command("check", "hold each back end to the accuracy bounds", fused, OURS, "no limit")
     sub = command(
         "time",
@@ -108,7 +108,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     sub.add_argument(
         "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
     )
-    command("tune", "find and save this GPU's fastest plans", regions, list(backends.BACKENDS), str(TUNE_SECONDS))
+    command("tune", "find and save this GPU's fastest plans", sites, list(backends.BACKENDS), str(TUNE_SECONDS))
     sub = command(
         "cost",
         "count launches, bytes and registers, with no GPU",
@@ -130,8 +130,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _check_plain_flags(chosen: Selection) -> None:
-    given = [f"--mode {' '.join(chosen.modes)}"] * ("default" not in (chosen.modes or ["default"]))
-    given += [f"--result-dtype {chosen.result_dtype}"] * bool(chosen.result_dtype)
+    given = [f"--mode {' '.join(chosen.modes)}"] if chosen.modes and "default" not in chosen.modes else []
+    if chosen.result_dtype:
+        given.append(f"--result-dtype {chosen.result_dtype}")
     if given:
         raise UsageError(
             f"only the plain norms take {' or '.join(given)}, but --operation is {' '.join(chosen.operations)}. "

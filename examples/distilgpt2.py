@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 from huggingface_hub import hf_hub_download
+from jax.typing import DTypeLike
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
@@ -31,7 +32,7 @@ TEXT = Path(__file__).with_name("lighthouse.txt")
 class Block(nn.Module):
     heads: int
     epsilon: float
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -51,7 +52,7 @@ class GPT2(nn.Module):
     layers: int
     heads: int
     epsilon: float
-    dtype: Any
+    dtype: DTypeLike
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
@@ -74,7 +75,7 @@ def _flax_path(name: str) -> tuple[str, ...]:
     return (*layers, leaf)
 
 
-def load(dtype: Any) -> tuple[GPT2, Any]:
+def load(dtype: DTypeLike) -> tuple[GPT2, Any]:
     """The model and its variables, which are in `dtype` except for the norms'."""
     config = json.loads(Path(hf_hub_download(REPOSITORY, "config.json")).read_text())
     sizes = (config[name] for name in ("vocab_size", "n_positions", "n_embd", "n_layer", "n_head"))

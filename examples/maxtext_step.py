@@ -84,7 +84,7 @@ class Absent(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 @jax.custom_vjp
 def _attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """cuDNN's can't be compiled without a GPU. This is as opaque, and has the same operands and residuals."""
+    """A stand-in for cuDNN's, which needs a GPU. It is as opaque, with the same operands and residuals."""
     q, k, v = barrier((q, k, v))
     pairs = jnp.repeat(k * v, q.shape[2] // k.shape[2], 2)
     with attention.counted(attention.keys_seen(k.shape[1], is_causal=True)):
@@ -122,7 +122,7 @@ sys.meta_path.insert(
 
 
 def compiled_step(devices: Sequence[Any], wrap: Callable[..., Any] = lambda loss: loss, **options: Any) -> Any:
-    """`wrap` is applied to MaxText's loss function, as a user would apply `fuse`. `options` are MaxText's."""
+    """MaxText's step with those `options`, and with `wrap` round its loss function, as a user would put `fuse`."""
     from maxtext.configs import pyconfig
     from maxtext.trainers.pre_train import train, train_compile
     from maxtext.utils import maxtext_utils, sharding

@@ -45,7 +45,7 @@ MAXTEXT = {
     "llama": "MaxText's Llama 3 8B, set up likewise",
     "llama-sequence": "MaxText's Llama 3 8B, with sequence parallelism",
 }
-Call = tuple[Any, ...]  # A function and its arguments.
+Subject = tuple[Any, ...]  # A function and its arguments.
 
 
 def _in_bf16(parameters: Any) -> Any:
@@ -56,24 +56,24 @@ def _variables(model: nn.Module, x: jax.ShapeDtypeStruct) -> Any:
     return jax.eval_shape(model.init, jax.random.key(0), x)
 
 
-def block(name: str) -> Call:
+def block(name: str) -> Subject:
     model, x = blocks.Stack(name), jax.ShapeDtypeStruct((8, 2048, 2048), jnp.bfloat16)
     return model.apply, _variables(model, x), x
 
 
-def smollm2() -> Call:
+def smollm2() -> Subject:
     tokens = jax.ShapeDtypeStruct((8, 2048), jnp.int32)
     return SmolLM2(attention="cudnn").apply, _in_bf16(_variables(SmolLM2(), tokens)), tokens
 
 
-def _hugging_face(kind: Any, config: Any, batch: int, length: int) -> Call:
+def _hugging_face(kind: Any, config: Any, batch: int, length: int) -> Subject:
     model = kind(config, dtype=jnp.bfloat16, _do_init=False)
     tokens = jax.ShapeDtypeStruct((batch, length), jnp.int32)
     return (lambda parameters, ids: model(ids, params=parameters)[0]), _in_bf16(model.params_shape_tree), tokens
 
 
-def llama(layers: int = 2) -> Call:
-    """At the sizes of Llama 3 8B, which has 32 layers."""
+def llama(layers: int = 2) -> Subject:
+    """Hugging Face's Llama at the sizes of Llama 3 8B, which has 32 layers."""
     from transformers import FlaxLlamaForCausalLM, LlamaConfig
 
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -81,13 +81,13 @@ def llama(layers: int = 2) -> Call:
     return _hugging_face(FlaxLlamaForCausalLM, config, 1, 2048)
 
 
-def bert() -> Call:
+def bert() -> Subject:
     from transformers import BertConfig, FlaxBertModel
 
     return _hugging_face(FlaxBertModel, BertConfig(), 32, 512)
 
 
-MODELS: dict[str, tuple[str, Callable[[], Call]]] = {
+MODELS: dict[str, tuple[str, Callable[[], Subject]]] = {
     **{f"{name} block": (f"{label} blocks", functools.partial(block, name)) for name, label in BLOCKS.items()},
     "smollm2": ("[SmolLM2 135M](examples/smollm2.py), 8 x 2048 tokens", smollm2),
     "bert": ("Hugging Face's BERT base, 32 x 512 tokens", bert),
@@ -110,7 +110,7 @@ def row(name: str, found: Report) -> str:
 
 
 def maxtext_counts(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Before and after."""
+    """The counts before and after `fuse`."""
     command = [sys.executable, "-m", "examples.maxtext_step", name]
     printed = subprocess.run(command, cwd=README.parent, check=True, stdout=subprocess.PIPE, text=True).stdout
     found = json.loads(printed.splitlines()[-1])

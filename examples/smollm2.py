@@ -30,7 +30,7 @@ TEXT = Path(__file__).with_name("lighthouse.txt")
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """With the names and values of the model's config.json."""
+    """The sizes, with the names and values of the model's config.json."""
 
     vocab_size: int = 49152
     hidden_size: int = 576
@@ -85,7 +85,7 @@ class Layer(nn.Module):
 
 
 class SmolLM2(nn.Module):
-    """It computes in its parameters' dtype."""
+    """The model, which computes in its parameters' dtype."""
 
     config: Config = Config()
     attention: str | None = None

@@ -47,7 +47,7 @@ def check_arguments(layer: Any) -> None:
 
 
 def scale_initializer(given: Initializer | None, scale_offset: float) -> Initializer:
-    """By default the layer starts by multiplying by 1, whatever the offset."""
+    """The given initializer, or one with which the layer starts by multiplying by 1, whatever the offset."""
     if given is not None:
         return given
     start = 1 - validation.number("scale_offset", scale_offset)
@@ -59,7 +59,7 @@ def feature_axes(layer: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def _along_features(name: str, parameter: ArrayLike | None, shape: Shape, axes: tuple[int, ...]) -> jax.Array | None:
-    """At x's rank. NNX keeps its parameters flat however many feature axes there are, so only the size has to fit."""
+    """The parameter at x's rank. NNX keeps it flat even for several feature axes, so only its size must fit."""
     if parameter is None:
         return None
     given = validation.array(name, parameter)

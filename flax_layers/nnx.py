@@ -54,7 +54,7 @@ def _run_fused(
     if module.promote_dtype is not dtypes.promote_dtype:
         if residual is not layer.UNSET:  # The residual stream keeps the dtype that it has without the promotion.
             added = x if residual is None else validation.residual(residual, x.shape)
-            options["residual_dtype"] = validation.sum_dtype(x, added, module.residual_dtype)
+            options["residual_dtype"] = validation.sum_dtype(x, added, options["residual_dtype"])
         x, *parameters = module.promote_dtype((x, *parameters), dtype=module.dtype)  # type: ignore[assignment]
     scale, bias = parameters if center else (parameters[0], None)
     return layer.apply(module, x, scale, bias, mask=mask, residual=residual, center=center, **options)

@@ -78,7 +78,7 @@ def _distance_from_zero(case: Case, x: np.ndarray) -> float:
 
 
 def errors(case: Case, results: Values, values: Values | None = None) -> dict[str, Error]:
-    """Of each of `results`, which were computed from `values`, by default `inputs(case)`."""
+    """The error of each of `results`, which were computed from `values`, by default `inputs(case)`."""
     values = inputs(case) if values is None else values
     truth = expected(case, values)
     x = _normalized(case, values).astype(np.float64)

@@ -87,7 +87,7 @@ def inputs(case: Case) -> Values:
 
 
 def forward(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax.Array]]:
-    """From the operands to y, and the total if any. `backend` is the functions' `implementation` and `interpret`."""
+    """A function from the operands to y, and any total. `backend` is its `implementation` and `interpret`."""
     options: dict[str, Any] = dict(axis=case.axes, epsilon=case.epsilon, dtype=case.out_dtype, **backend)
     options |= dict(promote_stats=case.promote_stats, scale_offset=case.scale_offset)
     if case.center:

@@ -39,7 +39,7 @@ def norm(
     y = gain * (xhat if round_before_scale_to is None else xhat.astype(round_before_scale_to).astype(np.float64))
 
     g = dy * gain
-    dx = (g - center * mean(g) - xhat * mean(g * xhat)) / std
+    dx = (g - (mean(g) if center else 0) - xhat * mean(g * xhat)) / std
     results = {"y": y, "dx": dx if dtotal is None else dx + dtotal.astype(np.float64), "dx_terms": g / std}
     if scale is not None:
         results["dscale"] = _sum_to(dy * xhat, scale.shape)

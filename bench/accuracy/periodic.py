@@ -73,7 +73,7 @@ class Inputs:
         return [sets[0], *(values | {"x": random_like(values["x"], seed)} for seed, values in enumerate(sets))]
 
     def errors(self, results: Arrays, case: Case | None = None) -> dict[str, Error]:
-        """As `accuracy.errors`. `case` may be the same one in another mode."""
+        """The results' errors, as `accuracy.errors` gives them. `case` may be the same one in another mode."""
         case = case or self._case
         small, types = self._one_period(case), case.types
         low, high, summed = {}, {}, {}

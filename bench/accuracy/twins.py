@@ -13,7 +13,7 @@ BOUND = 3e-2  # Both round to 16 bits a dozen times.
 
 @jax.jit
 def _distance(found: Any, expected: Any) -> jax.Array:
-    """Over a whole tree, since some gradients, such as the key bias's, are only rounding noise."""
+    """The relative error of a whole tree, since some gradients, such as the key bias's, are only rounding noise."""
 
     def squared(tree: Any) -> Any:
         return sum(jnp.sum(leaf.astype(jnp.float32) ** 2) for leaf in jax.tree.leaves(tree))

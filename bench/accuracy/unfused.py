@@ -36,7 +36,7 @@ def widened(tree: Any, dtype: str) -> Any:
 
 @functools.partial(jax.jit, static_argnums=2)
 def _distances(found: jax.Array, expected: jax.Array, dtype: Any) -> jax.Array:
-    """Of the whole, and of the worst row. A row that cancels to nearly nothing is measured against a typical one."""
+    """The relative errors of the whole and of the worst row. A tiny row is measured against a typical one."""
     found, expected = (jnp.atleast_1d(array).astype(dtype) for array in (found, expected))
     wrong, size = (jnp.sum(array**2, -1) for array in (found - expected, expected))
     typical = jnp.maximum(size.mean(), jnp.finfo(dtype).tiny)

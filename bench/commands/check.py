@@ -101,15 +101,14 @@ def _errors(case: Case, step: jax.stages.Compiled) -> dict[str, Error]:
 def _finish(job: Job, row: Row, find_errors: Callable[[], dict[str, Error]]) -> Row:
     with jax.enable_x64(job.case.uses_f64):
         errors = find_errors()
-    if not isinstance(job.case, Case) and not paths.has_kernel(
-        row["path"]
-    ):  # Only now, so that a compiler's error shows.
+    # Skipped only now, so that a compiler's error shows.
+    if not isinstance(job.case, Case) and not paths.has_kernel(row["path"]):
         return results.skipped(check_fuse.UNFUSED)
     return accuracy.verdict(errors) | {"errors": {name: error._asdict() for name, error in errors.items()}}
 
 
 def _rows(name: str, jobs: Sequence[Job], machine: Machine, report: Report, budget: Budget) -> Iterator[Row]:
-    """XLA compiles a few cases ahead, on spare cores. The interpreter can't run beside a compiler."""
+    """A row for each job. XLA compiles a few ahead on spare cores, except beside the interpreter."""
     ahead = 0 if machine.interpret else min((os.cpu_count() or 1) // 2, 8)
     started: collections.deque[tuple[Job, Row, Callable[[], dict[str, Error]] | None]] = collections.deque()
 
@@ -174,6 +173,6 @@ def run(chosen: Selection, machine: Machine, report: Report, budget: Budget) -> 
 
 
 def passed(rows: Sequence[Row], chosen: Selection) -> bool:
-    """A back end that was asked for by name must have run something."""
+    """Whether nothing failed, and each back end that was asked for by name ran something."""
     ran = {row["implementation"] for row in rows if row["status"] == "ok"}
     return bool(ran) and ran >= set(chosen.implementations) and all(row["status"] != "failed" for row in rows)

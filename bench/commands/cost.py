@@ -122,7 +122,7 @@ def compile_stack(config: Config, name: str, gpu: Gpu, variant: str = "swapped")
 
 
 def stack_rows(config: Config, names: list[str], gpu: Gpu) -> Iterator[Row]:
-    """The contestants take turns. The fastest turn counts, and so the caches are warm."""
+    """Each contestant's compile time. They take turns, and the fastest counts, so that the caches are warm."""
     field = [models.FLAX, *(("swapped", name) for name in names)]
     field += [("fuse", name) for name in names if name in sites.IMPLEMENTATIONS]
     turns = [

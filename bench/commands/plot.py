@@ -53,7 +53,7 @@ def _points(document: dict[str, Any], chosen: Selection) -> list[Point]:
 
 
 def _worth_drawing(points: list[Point], chosen: Selection) -> list[Point]:
-    """Tiny tensors measure latency, not bandwidth, and a panel with one width has no curve. Flags bring both back."""
+    """The points without tiny tensors, which measure latency, or panels of one width. Flags bring both back."""
     if not chosen.shapes:
         largest = max(point.rows * point.width for point in points)
         points = [point for point in points if point.rows * point.width * 100 >= largest]

@@ -80,7 +80,7 @@ def _outcomes(job: Job, field: list[tuple[str, str]], machine: Machine, seconds:
 
 
 def rows(job: Job, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
-    """Those of each phase in turn."""
+    """The rows of each phase in turn."""
     config = job.config
     about: Row = {"kind": f"{config.kind_prefix}block_time"}
     if job.wall_clock:

@@ -47,7 +47,7 @@ def _resized(workload: Workload, elements: int, factor: int = 1) -> Workload:
 
 
 def workloads(chosen: Selection, machine: Machine, short: bool = False) -> list[Workload]:
-    """A CPU gets fewer and smaller ones. Its plain norms come in f32 too, and at ten times the rows."""
+    """The workloads to time. A CPU gets a few small ones, with plain norms also in f32 and at ten times the rows."""
     if machine.gpu or chosen.shapes:
         return chosen.workloads(shapes.HEADLINE if short else shapes.WORKLOADS)
     few = shapes.HEADLINE if short else {name: shapes.WORKLOADS[name] for name in _ON_CPU}
@@ -59,7 +59,7 @@ def workloads(chosen: Selection, machine: Machine, short: bool = False) -> list[
 
 
 def _contestants(subject: Subject, chosen: Selection, machine: Machine) -> list[Contestant]:
-    """The most wanted first, since time may run out: our first mode, the peers, and then our other modes."""
+    """The field, most wanted first, since time may run out: our first mode, the peers, then our other modes."""
     if isinstance(subject, Site):
         return [Contestant(name, subject) for name in (*BASELINES, *chosen.in_models)]
     names = chosen.implementations or ((*backends.BACKENDS, *PEERS) if machine.gpu else ("xla",))
@@ -72,7 +72,7 @@ def _contestants(subject: Subject, chosen: Selection, machine: Machine) -> list[
 
 
 def _is_essential(contestant: Contestant, field: Sequence[Contestant]) -> bool:
-    """The baselines, and each of our back ends in its first mode."""
+    """Whether it is a baseline, or one of our back ends in its first mode."""
     return contestant.name not in PEERS and contestant == next(c for c in field if c.name == contestant.name)
 
 
@@ -164,7 +164,7 @@ def _outcomes(field: Sequence[Contestant], machine: Machine, share: Budget) -> m
 
 
 def rows(subject: Subject, chosen: Selection, machine: Machine, share: Budget) -> Iterator[list[Row]]:
-    """Those of each phase in turn."""
+    """The rows of each phase in turn."""
     field, least = _contestants(subject, chosen, machine), subject.least_bytes()
 
     def described(phase: str, outcomes: dict[Contestant, Row]) -> list[Row]:

@@ -18,7 +18,7 @@ _SITE_WEIGHT = 0.5  # A neighbourhood has no peers and no modes.
 
 
 def _model_jobs(chosen: Selection, machine: Machine) -> list[Job]:
-    """Those by the wall clock come last, as CUPTI is detached for them. A CPU's blocks have no other clock."""
+    """The models to time. Those by the wall clock come last, since CUPTI is detached for them."""
     blocks = chosen.configs("block", models.TYPICAL_SHAPE if machine.gpu else time_block.CPU_SHAPE)
     steps = chosen.configs("decode", models.DECODE_SHAPE if machine.gpu else time_block.CPU_DECODE_SHAPE)
     return [

@@ -33,7 +33,7 @@ class Report:
 
 
 def console() -> Console:
-    """Markup is off because errors are full of brackets. A pipe gets whole lines."""
+    """A console with no markup, since errors are full of brackets. A pipe gets whole lines."""
     return Console(markup=False, highlight=False, width=None if Console().is_terminal else 160)
 
 

@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 class UsageError(Exception):
-    """The user can fix it, and needs no traceback."""
+    """An error that the user can fix, and that needs no traceback."""
 
 
 def title(row: Row) -> str:
@@ -43,7 +43,7 @@ def skipped(reason: str) -> Row:
 
 
 def failed(cause: BaseException | str) -> Row:
-    """Running out of memory is no fault of the code under test."""
+    """A failed row, or a skipped one if memory ran out, which is no fault of the code under test."""
     text = cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}"
     text = " ".join(text.split())
     if isinstance(cause, MemoryError) or "out of memory" in text.lower():
@@ -53,7 +53,7 @@ def failed(cause: BaseException | str) -> Row:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """The value with its floats rounded, and None for those that are not finite, which JSON lacks."""
     if isinstance(value, dict):
         return {name: _finite(item) for name, item in value.items()}
     if isinstance(value, float):

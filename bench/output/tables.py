@@ -37,7 +37,7 @@ def _model(row: Row) -> str:
 
 
 def _table(title: str, rows: Iterable[Row], labels: dict[str, Cell], figures: dict[str, Cell]) -> Table | None:
-    """Leaves out the labels that repeat those of the line above."""
+    """A table of the rows, or None if there are none. It leaves out labels that repeat the line above's."""
     table = Table(
         title=title,
         title_justify="left",
@@ -77,8 +77,8 @@ def _notes(rows: Iterable[Row], subject: Cell) -> Parts:
     unfinished = (row for row in rows if row["status"] != "ok")
     for (status, note), group in _grouped(unfinished, lambda row: (row["status"], row["note"])).items():
         subjects = list(dict.fromkeys(map(subject, group)))
-        if status == "skipped" and len("".join(subjects)) > _LONGEST_LIST:
-            subjects = [subjects[0] + f" and {len(subjects) - 1} more" * (len(subjects) > 1)]
+        if status == "skipped" and len("".join(subjects)) > _LONGEST_LIST and len(subjects) > 1:
+            subjects = [f"{subjects[0]} and {len(subjects) - 1} more"]
         lines.append(Text(f"  {status}: {'; '.join(subjects)}: {note}", "bold red" if status == "failed" else "dim"))
     return lines
 
@@ -149,7 +149,7 @@ def time_summary(device: str, rows: Sequence[Row]) -> Table | None:
 
 
 def growth(rows: Sequence[Row]) -> Table | None:
-    """For workloads that were also timed at ten times the rows."""
+    """How the time grows, for workloads that were also timed at ten times the rows."""
     timed = {(title_of(row | {"workload": ""}), _who(row), row["phase"]): row for row in _ok(rows)}
     lines: dict[tuple[str, str], Row] = {}
     for (title, who, phase), row in timed.items():
@@ -168,7 +168,7 @@ def tuned(rows: Sequence[Row]) -> Parts:
 
     def plan(row: Row) -> str:
         fields = "built-in" if row["built_in"] else " ".join(f"{name}={value}" for name, value in row["plan"].items())
-        return fields + " (now the first choice)" * row["preferred"]
+        return f"{fields} (now the first choice)" if row["preferred"] else fields
 
     def subject(row: Row) -> str:
         return f"{_who(row)} {row['phase']} of {title_of(row)}"

@@ -57,7 +57,7 @@ class Machine:
         return f"too large: needs about {needed_bytes / 1e9:.3g} GB, and the device has {self.memory_bytes / 1e9:.3g}"
 
     def raise_if_lost(self, culprit: str) -> None:
-        """A CUDA fault fails all later work in the process, which must not be blamed on what comes next."""
+        """Raises after a CUDA fault, which fails all later work and must not be blamed on what comes next."""
         try:
             _small_kernel()
         except Exception as error:
@@ -101,7 +101,7 @@ def of_gpu(gpu: Gpu) -> Machine:
 
 
 def detect() -> Machine:
-    """Call it before anything starts JAX's back end."""
+    """Finds this machine's device. Call it before anything starts JAX's back end."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs its share of the memory.
     if not has_nvidia_driver() and not jax.config.jax_platforms:
         use_only_cpu()  # Or an installed CUDA plugin prints a traceback.

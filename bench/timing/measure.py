@@ -96,7 +96,7 @@ def _sample(runner: Runner, call_bytes: int, machine: Machine) -> float:
 
 
 def every_phase(found: Outcomes, phases: Sequence[str], field: Sequence[Any], obstacle: str | None) -> Outcomes:
-    """Whatever stops a job, each contestant still gets a row for each phase."""
+    """The outcomes, with a row for each contestant and phase, whatever stops the job."""
     pending, left_out = list(phases), results.skipped(obstacle or "")
     try:
         for phase, outcomes in () if obstacle else found:

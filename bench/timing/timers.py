@@ -25,7 +25,7 @@ def kernels_of(work: Callable[[], object]) -> list[tuple[str, float]]:
 
 
 def detach_cupti() -> None:
-    """So that the wall clock sees launches as a process with no profiler makes them."""
+    """Stops the profiler, so that the wall clock sees launches as any other process makes them."""
     cupti()._cupti_init()
     cupti()._cupti_get_timings(True)
 

@@ -53,12 +53,12 @@ class BlockConfig:
 
     @property
     def input_scale(self) -> float:
-        """DiT's modulation comes from x itself. From a unit x it grows to 1e8, and rounding alone moves dx by 10%."""
+        """The size of x. From a unit x, DiT's modulation grows to 1e8, and rounding alone moves dx by 10%."""
         return 1 / 64 if self.block == "dit" else 1
 
     @property
     def bound(self) -> float:
-        """Even from a small x, DiT's dx in plain Flax is 2% from its value in f32."""
+        """The error that is allowed. Even from a small x, DiT's dx in plain Flax is 2% from its value in f32."""
         return twins.BOUND * (2 if self.block == "dit" else 1)
 
     def needed_bytes(self, layers: int) -> int:

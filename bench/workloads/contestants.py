@@ -57,7 +57,7 @@ def _after_add(case: Case, norm: Norm) -> Forward:
 
 
 def saving_sums(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Its backward gets only its arguments and the row sums, as it does in a whole step.
+    """The function, with a backward that gets only its arguments and the row sums, as in a whole step.
 
     Left alone, a backward that is compiled apart would read several f32 copies of x.
     """
@@ -154,7 +154,7 @@ def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Execut
 
 
 def enter(forward: Forward, inputs: Sequence[Arrays], pool: Executor, for_backward: Forward | None = None) -> Entry:
-    """Inputs with no cotangent are for the forward alone."""
+    """Starts compiling each phase, or only the forward if the inputs have no cotangent."""
     forwards = dict.fromkeys(PHASES, forward) | {"backward": for_backward or forward}
     prepared, taken = {}, {}
     for phase in PHASES if any(map(shapes.is_cotangent, inputs[0])) else ["forward"]:

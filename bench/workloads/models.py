@@ -75,7 +75,7 @@ class Config:
 
     @property
     def linear_options(self) -> dict[str, Any]:
-        """Models with LayerNorm, such as GPT, have biases, and those with RMSNorm, such as Llama, have none."""
+        """The matmuls' options. Models with LayerNorm, such as GPT, have biases, and those with RMSNorm have none."""
         return self.dtypes | {"use_bias": self.norm == "layer_norm"}
 
     def norm_class(self, variant: str, backend: dict[str, Any]) -> Callable[..., Any]:
@@ -146,7 +146,7 @@ def block(config: Config, variant: str, **backend: Any) -> Model:
 
 
 def repeated(layer: Model, count: int) -> Model:
-    """Unrolled. Each layer has its own copy of the weights, so that none finds them in the cache."""
+    """So many layers, unrolled. Each has its own copy of the weights, so that none finds them in the cache."""
 
     def forward(operands: dict[str, Any]) -> dict[str, jax.Array]:
         x = operands["x"]
@@ -177,7 +177,7 @@ def stack(config: Config, variant: str, **backend: Any) -> Model:
 
 
 def structs(config: Any, flax: Model) -> dict[str, Any]:
-    """For `shapes.training_step` of any variant. Only `config.x` counts."""
+    """The input types of `shapes.training_step`, for any variant. Only `config.x` counts."""
     operands = {"x": config.x, "params": jax.eval_shape(flax.init)}
     return operands | {"dy": jax.eval_shape(flax.forward, operands)["y"]}
 

@@ -76,13 +76,13 @@ class Neighbourhood:
         }
 
     def oracle(self, values: Mapping[str, Any]) -> unfused.Oracle | quantized.Oracle:
-        """For the arguments and the cotangents, by name."""
+        """The oracle for those arguments and cotangents, by name."""
         forward, dtype = as_forward(self.function), unfused.wide_dtype(values)
         step = shapes.training_step(lambda operands: unfused.widened(forward(operands), dtype), all_gradients=True)
         return unfused.Oracle(step, values)
 
     def errors(self, found: Any, inputs: Mapping[str, Any], cotangents: Any) -> dict[str, Error]:
-        """Of what a `training_step` found, against the unfused function in a wider dtype on the same rounded inputs."""
+        """The errors of what a `training_step` found, against the unfused function in a wider dtype."""
         gradients = {f"d{name}": gradient for name, gradient in found[1].items()}
         return self.oracle({**inputs, **_named(cotangents, "dy")}).errors(_named(found[0]) | gradients)
 

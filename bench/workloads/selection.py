@@ -137,7 +137,7 @@ def mode(case: Case) -> str:
 
 
 def in_mode(case: Case, name: str) -> Case | None:
-    """None where the mode does not apply: RMSNorm has one variance method, and only 16-bit floats sum natively."""
+    """The case in that mode, or None: RMSNorm has one variance method, and only 16-bit floats sum natively."""
     promote_stats, use_fast_variance = MODES[name]
     if not (promote_stats or case.total_dtype in ("bfloat16", "float16")) or not (use_fast_variance or case.center):
         return None
@@ -176,7 +176,7 @@ def obstacle(backend: str, case: Case, gpu: Gpu) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """An empty field leaves the choice to the subcommand."""
+    """What the flags chose. An empty field leaves the choice to the subcommand."""
 
     shapes: tuple[tuple[int, int], ...] = ()
     operations: tuple[str, ...] = ()
@@ -213,7 +213,7 @@ class Selection:
         return listed and all(chosen in (None, own) for own, chosen in dtypes)
 
     def configs(self, model: str, shape: tuple[int, int]) -> list[Config]:
-        """Of the "block", the "stack" or "decode". They run by default, but with --shape only when named."""
+        """The configs of the "block", the "stack" or "decode". With --shape they run only when named."""
         if model not in self.operations and (self.operations or self.shapes):
             return []
         return [
@@ -251,7 +251,7 @@ class Selection:
         ]
 
     def _for_fuse(self, group: str, every: tuple[str, ...], headline: tuple[str, ...]) -> list[str]:
-        """They run by default, unless a flag asks for a shape, or for something that only the plain norms have."""
+        """The group's names to run: by default all, unless a flag asks for a shape or a plain norm's option."""
         can_fuse = not self.implementations or not set(self.implementations).isdisjoint(FUSE_IMPLEMENTATIONS)
         is_plain = self.shapes or self.result_dtype or "default" not in (self.modes or ["default"]) or not can_fuse
         has_group = group in self.operations or not (self.operations or is_plain)

@@ -62,7 +62,7 @@ def structs(case: Case) -> Structs:
 
 
 def is_cotangent(name: str) -> bool:
-    """A neighbourhood's results are y, y1 and so on."""
+    """Whether it is dtotal or dy, or a neighbourhood's dy1 and so on."""
     return name.rstrip("0123456789") in COTANGENTS
 
 
@@ -71,14 +71,14 @@ def operands(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def vjp(forward: Forward, values: dict[str, Any]) -> tuple[dict[str, jax.Array], Any]:
-    """For every operand but the constants."""
+    """`jax.vjp` of the forward, for every operand but the constants."""
     constants = {name: value for name, value in values.items() if name in CONSTANTS}
     moving = {name: value for name, value in operands(values).items() if name not in CONSTANTS}
     return jax.vjp(lambda moving: forward(moving | constants), moving)
 
 
 def distinct(gradients: dict[str, Any], cotangents: dict[str, Any]) -> dict[str, Any]:
-    """Named dx and so on, without a residual's that is dx or a cotangent: returning an array twice costs a copy."""
+    """The gradients as dx and so on. A residual's that repeats another array is left out, to save a copy."""
 
     def is_repeat(name: str, gradient: Any) -> bool:
         if name == "residual":
@@ -115,9 +115,8 @@ def least_bytes(case: Case) -> dict[str, int]:
     kept = {"dtotal" if case.residual else "x", "scale"}  # dtotal has the size of what was normalized.
     # Activations of one dtype share their gradient.
     gradients = {a.name if a.is_parameter else a.dtype: a for a in arrays if not a.gradient_of}.values()
-    backward = sum(a.nbytes * ((a.name in kept) + bool(a.gradient_of)) for a in arrays) + sum(
-        a.nbytes for a in gradients
-    )
+    backward = sum(a.nbytes for a in arrays if a.name in kept) + sum(a.nbytes for a in arrays if a.gradient_of)
+    backward += sum(a.nbytes for a in gradients)
     return {"forward": forward, "backward": backward, "training": forward + backward}
 
 

@@ -78,7 +78,7 @@ def _is_box(node: Any) -> bool:
 
 
 def _paths(tree: Any) -> list[Path]:
-    """One for each leaf, without the step into the box that holds a parameter's metadata."""
+    """The path of each leaf, without the step into the box that holds a parameter's metadata."""
     if objects.is_instance(tree, "FlatState"):  # As a tree it has only positions.
         return [(*map(str, path), *inner) for path, value in tree for inner in _paths(value)]
     boxed = jax.tree.leaves_with_path(tree, is_leaf=_is_box)
@@ -121,7 +121,7 @@ _saturated_on_device = jax.jit(_saturated, static_argnums=1)  # One pass, with n
 
 
 def _largest_finite(leaf: Any) -> Any:
-    """Infinities, as in an attention mask, survive any cast."""
+    """The largest finite magnitude. Infinities, as in an attention mask, survive any cast."""
     xp: Any = jnp if isinstance(leaf, jax.Array) else np
     values = jax.lax.stop_gradient(leaf) if xp is jnp else leaf
     return xp.where(xp.isfinite(values), xp.abs(values), xp.zeros((), leaf.dtype)).max(initial=0)

@@ -14,7 +14,7 @@ _MATRICES = ("kernel", "weight")
 
 
 def _parts(path: Path) -> Path:
-    """Ported trees are often flat, with keys such as `h.0.ln_1.weight`. Orbax ends NNX's paths with `value`."""
+    """The path's names, with flat keys such as `h.0.ln_1.weight` split, and without Orbax's last `value`."""
     parts = tuple(part for key in path for part in re.split(r"[./]", key))
     return parts[:-1] if parts[-1:] == ("value",) else parts
 

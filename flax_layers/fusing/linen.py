@@ -29,7 +29,7 @@ _CACHED_CLASSES = 1024
 
 @dataclasses.dataclass(eq=False)
 class _Fusion:
-    """One for each model class and set of options."""
+    """The state of swapping, for one model class and set of options."""
 
     options: SwapOptions
     # Once true, a run that meets no norm may only have found them all in a `jit` cache.
@@ -83,7 +83,7 @@ def _modules_in(value: Any) -> Iterator[nn.Module]:
 
 
 def _fuse_submodules(module: nn.Module, fusion: _Fusion) -> None:
-    """A bound model hands out its submodules, as in `bound.encoder(x)`, and then none of its own methods runs."""
+    """Fuses a bound model's submodules too, since in `bound.encoder(x)` none of the model's own methods runs."""
     for child in _modules_in(vars(module)):
         if child.parent is module:  # So Linen made this object for the fused model alone.
             cls: type = type(child)
@@ -142,7 +142,7 @@ def _root_class(original: type, options: SwapOptions) -> type:
 
 
 def _blank(original: type, options: SwapOptions) -> Any:
-    """For pickle, which can't find a class made at run time by its name."""
+    """An empty instance for pickle to fill, since that can't find a class made at run time by its name."""
     return object.__new__(_root_class(original, options))
 
 

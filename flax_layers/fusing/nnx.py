@@ -12,7 +12,7 @@ from fusednorm.flax_layers.nnx import FusedLayerNorm, FusedRMSNorm
 
 @functools.cache
 def _fused_class(original: type) -> type:
-    """A user's subclass keeps its other methods. One class for each, so that two fused models share a trace."""
+    """The one fused class for that class, so that fused models share a trace. A subclass keeps its other methods."""
     fused = FusedLayerNorm if issubclass(original, LayerNorm) else FusedRMSNorm
     if issubclass(fused, original):
         return fused
@@ -21,7 +21,7 @@ def _fused_class(original: type) -> type:
 
 
 def _blank(original: type) -> Any:
-    """For pickle, which can't find a class made at run time by its name."""
+    """An empty instance for pickle to fill, since that can't find a class made at run time by its name."""
     return object.__new__(_fused_class(original))
 
 

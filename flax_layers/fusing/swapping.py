@@ -35,7 +35,8 @@ class SwapOptions:
 
 
 def log_swapped(model: object, count: int) -> None:
-    logger.info("fuse_norms: swapped %d norm layer%s in %s", count, "s" * (count != 1), type(model).__name__)
+    layers = "layer" if count == 1 else "layers"
+    logger.info("fuse_norms: swapped %d norm %s in %s", count, layers, type(model).__name__)
 
 
 def warn_none_swapped(model: object, stacklevel: int) -> None:
