@@ -25,6 +25,7 @@ class Unset(enum.Enum):
 
 UNSET = Unset.UNSET
 Residual = ArrayLike | Unset | None
+FUSED_OPTIONS = ("promote_stats", "scale_offset", "residual_dtype", "implementation", "interpret", "round_before_scale")
 
 
 def check_arguments(layer: Any) -> None:
@@ -46,7 +47,7 @@ def check_arguments(layer: Any) -> None:
 
 
 def scale_initializer(given: Initializer | None, scale_offset: float) -> Initializer:
-    """By default the layer starts by multiplying by 1, whatever the offset."""
+    """The given initializer, or one with which the layer starts by multiplying by 1, whatever the offset."""
     if given is not None:
         return given
     start = 1 - validation.number("scale_offset", scale_offset)
@@ -58,7 +59,7 @@ def feature_axes(layer: Any, shape: Shape) -> tuple[int, ...]:
 
 
 def _along_features(name: str, parameter: ArrayLike | None, shape: Shape, axes: tuple[int, ...]) -> jax.Array | None:
-    """At x's rank. NNX keeps its parameters flat however many feature axes there are, so only the size has to fit."""
+    """The parameter at x's rank. NNX keeps it flat even for several feature axes, so only its size must fit."""
     if parameter is None:
         return None
     given = validation.array(name, parameter)
@@ -125,5 +126,4 @@ def apply_to_groups(layer: Any, x: jax.Array, scale: Any, bias: Any, mask: Array
 
 def fused_options(layer: Any) -> dict[str, Any]:
     """The arguments that a fused layer has beyond Flax's."""
-    names = ("promote_stats", "scale_offset", "round_before_scale", "residual_dtype", "implementation", "interpret")
-    return {name: getattr(layer, name) for name in names if name in vars(layer)}
+    return {name: getattr(layer, name) for name in FUSED_OPTIONS if name in vars(layer)}

@@ -31,19 +31,15 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
     return emit_partitioned(ctx, values, shards.partition, _sharding_rule(call), key)
 
 
-def _has_pieces(call: Call) -> bool:
-    return any(tensor.pieces > 1 for tensor in call.tensors.values())
-
-
 def _sharding_rule(call: Call) -> str:
-    """Parameters get factors of their own along the row, or a sharded scale would split x's features.
+    """The rule by which the partitioner passes shardings between the call's arrays.
 
-    So do all the arrays of a row in pieces, which stays on one device. Gradients follow x, and so need no gather.
+    Parameters get factors of their own along the row, or a sharded scale would split x's features. Gradients follow x,
+    and so need no gather.
     """
-    has_pieces = _has_pieces(call)
 
     def factors(tensor: Operand) -> str:
-        is_apart = has_pieces or (tensor.is_parameter and not tensor.gradient_of)
+        is_apart = tensor.is_parameter and not tensor.gradient_of
         return " ".join(
             f"{tensor.name}{axis}" if size == 1 or (is_apart and axis in call.spec.axes) else f"axis{axis}"
             for axis, size in enumerate(tensor.shape)
@@ -60,7 +56,7 @@ class _Shards:
     slots: CallbackSlots | None
 
     def cache_key(self, platforms: Sequence[str], client: Any) -> str:
-        """The shards' code is not in the program that JAX hashes, so this stands for it."""
+        """A digest of all that the shards' code depends on, since that code is not in the program that JAX hashes."""
         faults = [backends.load(name).missing(self.call) for name in backends.BACKENDS]
         if jax.config.jax_compilation_cache_dir:  # Or a passing failure's fallback would stay on disk for good.
             faults.append(launching.first_that_compiles(self.call, client))
@@ -74,8 +70,6 @@ class _Shards:
         full = [tiling for tensor, tiling in zip(tensors, even, strict=True) if tensor.shape == shape] or even
         # Follow the array whose rows are split most: slicing the others is free, and gathering it is not.
         tiling = max(full, key=lambda tiling: math.prod(tiling.whole_along(self.op.spec.axes).tiles))
-        if _has_pieces(self.call):
-            tiling = tiling.whole_along(self.op.spec.axes)
         if len(self.teams) > 1:
             tiling = self._summable_by_teams(tiling)
 
@@ -86,7 +80,7 @@ class _Shards:
         return function, [tiling.evenly_for(tensor.shape).devices for tensor in tensors]
 
     def _summable_by_teams(self, tiling: Tiling) -> Tiling:
-        """In a partly manual `shard_map`, XLA renumbers each team's devices, so a sum can only span a whole team."""
+        """A tiling whose sums span whole teams, since XLA renumbers their devices in a partly manual `shard_map`."""
         tiling = tiling.whole_along(self.op.spec.axes)
         for result in self.op.results:
             if tiling.shards_along(result.summed_axes(self.op.spec.axes)) < math.prod(tiling.tiles):
@@ -95,9 +89,7 @@ class _Shards:
 
     def _run_shard(self, tiling: Tiling, operands: Sequence[jax.Array]) -> list[jax.Array]:
         spec = self.op.spec
-        partial = [
-            result for result in self.op.results if tiling.shards_along(result.summed_axes(self.op.spec.axes)) > 1
-        ]
+        partial = [result for result in self.op.results if tiling.shards_along(result.summed_axes(spec.axes)) > 1]
         # A gradient stays wide until its last sum.
         results = tuple(r._replace(dtype=spec.compute_dtype) if r in partial else r for r in self.op.results)
         op = dataclasses.replace(self.op, results=results)

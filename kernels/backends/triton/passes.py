@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.kernels import reference
 from fusednorm.kernels.backends.planning.splitting import Split
 from fusednorm.kernels.backends.triton import launches, plans
 from fusednorm.kernels.backends.triton.codegen import cheaper, statistics_apart
@@ -22,20 +21,17 @@ from fusednorm.kernels.backends.triton.launches import Job, Launch
 from fusednorm.kernels.backends.triton.plans import Plan
 from fusednorm.kernels.ir.operands import Arrays, Operand, Shape
 from fusednorm.kernels.ir.regions import Region
-from fusednorm.kernels.ir.spec import Call, Operation
+from fusednorm.kernels.ir.spec import Call
 from fusednorm.kernels.ir.values import Value, constant, rewrite
+from fusednorm.kernels.reference import arithmetic
 
 _SLAB = 256  # Pixels. A partial sum is written and read in f32, which is then 1.6% of a bf16 tensor.
 Outputs = Mapping[Operand, Value]
 
 
 def candidates(call: Call, split: Split) -> Iterator[Plan]:
-    """For all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
+    """Plans that serve all of the passes. Their `programs_per_sm` bounds the slabs of one sample."""
     return plans.in_strips(call, split.channels, call.kind != "forward")
-
-
-def _unnamed(value: Value) -> Value:
-    return value.arguments[0] if value.op == "named" else value
 
 
 class Passes:
@@ -53,7 +49,7 @@ class Passes:
         formulas, self._known = statistics_apart.spelled_out(call)
         self._formulas = {result: formulas[result.name] for result in call.results}
         wide = {result: value for result, value in self._formulas.items() if result.is_wide}
-        # Such as a residual sum, which later passes then read instead of its terms.
+        # The first pass stores a result that needs no statistic, such as a residual sum. Later passes read it.
         early = {t: v for t, v in wide.items() if t.is_activation and not statistics_apart.pending([v], {})}
         early = early if call.kind == "forward" else {}
         while ready := statistics_apart.ready(wide.values(), self._known):
@@ -79,7 +75,7 @@ class Passes:
         return Operand(name, self._dtype, shape, "parameter", broadcast=(len(self._samples),))
 
     def _in_pixels(self, operand: Operand) -> Operand:
-        """As samples x pixels x channels."""
+        """The operand, seen as samples x pixels x channels."""
         split, start = self._split, len(self._samples)
         size = math.prod(operand.shape[start:])
         pixels = split.pixels if size == split.pixels * split.channels and operand.is_wide else 1
@@ -93,7 +89,7 @@ class Passes:
     def _derived(self, operands: Sequence[Operand], outputs: Outputs, shape: Shape, **fields: int) -> Call:
         """A call that works out those values along the last axis of that shape."""
         region = Region(self._call.region.name, tuple((t, (value,)) for t, value in outputs.items()))
-        spec = dataclasses.replace(self._call.spec, axes=(len(shape) - 1,), spare=())
+        spec = dataclasses.replace(self._call.spec, axes=(len(shape) - 1,))
         return Call("forward", spec, region, tuple(operands), tuple(outputs), self._call.gpu, **fields)
 
     def _with_known(self, outputs: Outputs) -> Outputs:
@@ -109,13 +105,14 @@ class Passes:
         self.launches.append(launches.persistent(call, plan, cheaper.formula_of(call), job, call.operands, self._slabs))
 
     def _pixels_in_slabs(self) -> np.ndarray:
-        """The slabs take the tiles in turn."""
+        """How many pixels each slab sums. The slabs take the tiles in turn."""
         tiles = np.arange(0, self._split.pixels, self._plan.tile_rows)
         return np.bincount(np.arange(tiles.size) % self._slabs, np.diff(tiles, append=self._split.pixels))
 
     def _sum_and_fold(self, reductions: Sequence[Value], early: Outputs) -> None:
         found = {value: self._for_each_row(next(self._names)) for value in reductions}
-        terms = statistics_apart.terms(reductions, {value: t.name for value, t in found.items()})
+        names = {value: t.name for value, t in found.items()}
+        terms = statistics_apart.terms(names)
         outputs = {self._for_each_channel(name): value for name, value in terms.items()}
         means = tuple(index for index, name in enumerate(terms) if name.endswith("_mean"))
         moments = tuple(index for index, name in enumerate(terms) if name.endswith(("_mean", "_squares")))
@@ -133,9 +130,7 @@ class Passes:
             partial["pixels"] = Operand("pixels", self._dtype, (*(1 for _ in shape[1:]), shape[-1]), "parameter")
             (loads["pixels"],) = partial["pixels"].loads
             self.constants["pixels"] = jnp.asarray(np.tile(in_slabs, split.group_size).astype(self._dtype))
-        folded = statistics_apart.folded(
-            {value: t.name for value, t in found.items()}, loads, self._call.width, self._dtype
-        )
+        folded = statistics_apart.folded(names, loads, self._call.width, self._dtype)
         results = {t._replace(shape=(*shape[:-1], 1), broadcast=(len(shape) - 1,)): folded[v] for v, t in found.items()}
         fold = self._derived(list(partial.values()), results, shape)
         self.launches.append(launches.one_tile_each(fold, plans.built_in(fold), Job(f"{self._call.kind}_fold")))
@@ -156,27 +151,26 @@ class Passes:
         self.launches.append(launches.persistent(rows, plan, cheaper.formula_of(rows), job, rows.operands))
 
     def _at_own_rank(self, array: jax.Array) -> jax.Array:
-        """From samples x pixels x channels. Slabs lie along the first of the pixels' axes."""
+        """A pass's array, back in the call's axes. Slabs lie along the first of the pixels' axes."""
         start, first, shape = len(self._samples), self._split.first_channel_axis, self._call.shape
         if array.shape[start] == self._split.pixels or first is None:
             return array.reshape(*array.shape[:start], *shape[start:])
         return array.reshape(*array.shape[: start + 1], *(1,) * (first - start - 1), *shape[first:])
 
     def results(self, arrays: Arrays) -> Arrays:
-        """From the operands and all that the launches wrote. One that is larger than the call's holds partial sums."""
+        """The call's results, from its operands and all that the launches wrote. Some may still be partial sums."""
         call, found = self._call, {}
         late = {value: self._at_own_rank(arrays[t.name]) for value, t in self._late.items()}
-        scalars = {t: arrays[t.name].reshape(t.shape) for t in self._operands if not t.is_wide}
-        scalars |= {t: late[value].sum(call.spec.axes, keepdims=True) for value, t in self._late.items()}
-        known = self._known | {value: t.loads[0] for value, t in self._late.items()}
+        scalars = {t.loads[0]: arrays[t.name].reshape(t.shape) for t in self._operands if not t.is_wide}
+        scalars = {load: array.astype(self._dtype) for load, array in scalars.items()}
+        scalars |= {value: scalars[load] for value, load in self._known.items() if load in scalars}
+        scalars |= {value: array.sum(call.spec.axes, keepdims=True) for value, array in late.items()}
         for result, value in self._formulas.items():
             if result.is_wide:
                 found[result.name] = self._at_own_rank(arrays[result.name])
             elif value in late:
                 found[result.name] = late[value]
             else:  # It has one number for each row, which XLA works out.
-                each_row = self._for_each_row(result.name)
-                region = Region(call.region.name, ((each_row, (rewrite([value], known, _unnamed)[value],)),))
-                op = Operation("forward", call.spec, region, tuple(scalars), (each_row,))
-                (found[result.name],) = reference.evaluate(op, *scalars.values())
+                each_row = arithmetic.evaluate(value, scalars, self._dtype)
+                found[result.name] = jnp.broadcast_to(each_row, self._for_each_row(result.name).shape)
         return found

@@ -28,7 +28,7 @@ from fusednorm.kernels.backends.triton import plans
 from fusednorm.kernels.backends.triton.constants import Constants, triton_dtype
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.compat import lowering_rules, staging
-from fusednorm.kernels.hlo.traffic import BYTES_NOTE, KERNEL_NOTE
+from fusednorm.kernels.hlo.traffic import KERNEL_NOTE
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import stored
 from fusednorm.kernels.ir.spec import logger
@@ -45,7 +45,7 @@ _PTX_VERSIONS = {80: 80, 86: 80, 87: 80, 89: 81, 90: 80, 100: 86, 103: 88, 110: 
 
 @functools.lru_cache(_KEPT_KERNELS)
 def kernel_of(source: str, name: str) -> Any:
-    """Triton reads a function's source through `linecache`."""
+    """The kernel of that name in that source, which goes into `linecache`, since Triton reads it from there."""
     logger.debug("%s:\n%s", name, source)
     file = f"<{name} {next(_serial)}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
@@ -57,7 +57,7 @@ def kernel_of(source: str, name: str) -> Any:
 
 @contextlib.contextmanager
 def _compiling(launch: Launch) -> Iterator[None]:
-    """With two settings that jax-triton 0.3 has no argument for.
+    """A context for compiling, with two settings that jax-triton 0.3 has no argument for.
 
     Roots and logarithms keep subnormals, as XLA's do on a GPU. And the code names no source file, since JAX's
     persistent cache hashes it.
@@ -88,7 +88,7 @@ def _options(launch: Launch, gpu: Gpu) -> dict[str, Any]:
 
 @functools.cache
 def _jax_triton() -> Any:
-    """Importing it empties or deletes TRITON_CACHE_DIR, which it never uses and the process's other Triton users do."""
+    """The module. Its import clears TRITON_CACHE_DIR, which is put back for the process's other users of Triton."""
     before = os.environ.get(_CACHE_VARIABLE)
     try:
         return importlib.import_module("jax_triton")
@@ -101,12 +101,12 @@ def _jax_triton() -> Any:
 
 @functools.cache
 def is_new_jax_triton() -> bool:
-    """True from jax-triton 0.4."""
+    """Whether jax-triton is 0.4 or newer."""
     return "backend_options" in inspect.signature(_jax_triton().triton_call).parameters
 
 
 def _forget_old_kernels(kernel: Any) -> None:
-    """jax-triton keeps all that it compiles. A lowered program holds its own copy, so this costs only a recompile."""
+    """Bounds jax-triton's cache. A lowered program holds its own copy, so this costs only a recompile."""
     cache = getattr(kernel, "_jT_kernel_cache", None) or getattr(_jax_triton().triton_lib, "_COMPILED_KERNEL_CACHE", {})
     _compiled.update({key: cache for key in list(cache) if key[0] is kernel})
     for key in list(_compiled)[:-_KEPT_KERNELS]:
@@ -114,7 +114,7 @@ def _forget_old_kernels(kernel: Any) -> None:
 
 
 def version_conflict() -> str | None:
-    """Imports jax-triton, so it raises if that is missing or broken."""
+    """Why this jax-triton can't drive this Triton. It raises if jax-triton is missing or broken."""
     # pip allows this pair, but it can't be told which PTX to emit, and would fail only once the program runs.
     if not is_new_jax_triton() and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8):
         return f"jax-triton 0.3 can't drive Triton {triton.__version__}. Upgrade it, or run: pip install 'triton<3.8'"
@@ -125,8 +125,7 @@ def _can_join_a_group(launch: Launch) -> bool:
     """Whether it works out all of its call's formulas, as they stand, and nobody asked for this very kernel."""
     call = launch.call
     is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.moments
-    is_simple = all(t.pieces == 1 and not t.window and not t.layout for t in call.tensors.values())
-    return is_whole and is_simple and call.spec.implementation is None
+    return is_whole and not call.region.is_merged and call.spec.implementation is None
 
 
 def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
@@ -135,15 +134,9 @@ def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Arra
         with _compiling(launch), jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = lowering_rules.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
             _forget_old_kernels(kernel_of(launch.source, launch.name))
-        if launch.overwrites:
-            lowering_rules.alias(lowered[0].owner, *launch.overwrites)
         note = noted.note_of(launch)
         for key in (KERNEL_NOTE, noted.KEY) if _can_join_a_group(launch) else (KERNEL_NOTE,):
             lowering_rules.annotate(lowered[0].owner, key, note)
-        if any(operand.window for operand in launch.inputs):  # XLA's text shows only the whole array.
-            lowering_rules.annotate(
-                lowered[0].owner, BYTES_NOTE, str(sum(t.nbytes for t in launch.inputs + launch.outputs))
-            )
         return lowered
 
     return staging.stage(lower, arrays, stored(launch.outputs))
@@ -164,7 +157,7 @@ def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array
 
 
 def compile_alone(launch: Launch, gpu: Gpu) -> Any:
-    """With the signature, alignment and options that jax-triton gives it. It makes a size of 1 a constant."""
+    """Compiles the kernel with the signature, alignment and options that jax-triton would give it."""
     kernel, arrays = kernel_of(launch.source, launch.name), launch.arrays
     sizes = dict(zip(kernel.arg_names, launch.sizes, strict=False))
     signature = {name: "i32" if size < 2**31 else "i64" for name, size in sizes.items()}
@@ -179,7 +172,7 @@ def compile_alone(launch: Launch, gpu: Gpu) -> Any:
 
 
 def assemble(ptx: str) -> bytes:
-    """With Triton's own ptxas. XLA's, which builds what runs, may differ by a few registers."""
+    """The cubin from Triton's own ptxas. XLA's, which builds what runs, may differ by a few registers."""
     target = re.search(r"\.target (sm_(\d+)\w*)", ptx)
     assert target is not None
     with tempfile.TemporaryDirectory() as folder:
