@@ -24,7 +24,7 @@ def run(program):
 
 def test_the_readmes_layer_and_fuse_give_gradients():
     assert (
-        run(README.partition("print(report(")[0] + "print(grads.shape, jnp.isfinite(grads).all())") == "(64, 64) True\n"
+        run(README.partition("print(report(")[0] + "print(jnp.isfinite(grads['params']['layers_0']['kernel']).sum())") == "4096\n"
     )
 
 
