@@ -98,28 +98,17 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     sites = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS, selection.ALL_QUANTIZERS, *QUANTIZERS)
     fused = (*sites, selection.ALL_BLOCKS, *BLOCKS)
     command("check", "hold each back end to the accuracy bounds", fused, OURS, "no limit")
-    sub = command(
-        "time",
-        "time the norms beside Flax, peers and a copy",
-        ["block", "decode", *fused],
-        timing.IMPLEMENTATIONS,
-        "no limit",
-    )
-    sub.add_argument(
-        "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
+    names = timing.IMPLEMENTATIONS
+    timer = command(
+        "time", "time the norms beside Flax, peers and a copy", ["block", "decode", *fused], names, "no limit"
     )
     command("tune", "find and save this GPU's fastest plans", sites, list(backends.BACKENDS), str(TUNE_SECONDS))
-    sub = command(
-        "cost",
-        "count launches, bytes and registers, with no GPU",
-        ["block", "stack", *fused],
-        cost.IMPLEMENTATIONS,
-        None,
-    )
+    text = "count launches, bytes and registers, with no GPU"
+    sub = command("cost", text, ["block", "stack", *fused], cost.IMPLEMENTATIONS, None)
     sub.add_argument("--gpu", type=str.upper, choices=list(GPUS), default="H100", help="to compile for (default: H100)")
-    sub.add_argument(
-        "--short", action="store_true", help="three norms and nothing else; with --operation, a few of each group"
-    )
+    text = "three norms and nothing else; with --operation, a few of each group"
+    for each in (timer, sub):
+        each.add_argument("--short", action="store_true", help=text)
     sub = command("plot", "draw saved timings", (), timing.IMPLEMENTATIONS, None)
     sub.add_argument("--json", type=pathlib.Path, required=True, metavar="FILE", help="the results of `time` to read")
     sub.add_argument("--output", type=pathlib.Path, metavar="FILE", help="the image (default: FILE, as .png)")

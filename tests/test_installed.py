@@ -8,9 +8,10 @@ import sys
 import pytest
 
 from tests.documents import examples
+from tests.kernels.fuse.support import NEEDS_THE_PASS
 from tests.processes import ROOT
 
-pytestmark = [pytest.mark.slow, pytest.mark.versions]
+pytestmark = pytest.mark.slow
 README = examples(ROOT / "README.md")
 
 
@@ -22,12 +23,13 @@ def run(program):
     return done.stdout
 
 
-def test_the_readmes_layer_and_fuse_give_gradients():
-    assert (
-        run(README.partition("print(report(")[0] + "print(jnp.isfinite(grads['params']['layers_0']['kernel']).sum())") == "4096\n"
-    )
+@pytest.mark.parametrize("norm", ["nn.LayerNorm()", "fusednorm.FusedLayerNorm()"])
+def test_the_readmes_fuse_gives_gradients(norm):
+    program = "import fusednorm\n" + README.partition("print(report(")[0].replace("nn.LayerNorm()", norm)
+    assert run(program + "print(jnp.isfinite(grads['params']['layers_0']['kernel']).sum())") == "4096\n"
 
 
+@NEEDS_THE_PASS
 @pytest.mark.gpu_compiler
 def test_the_readmes_report_counts_kernels():
     printed = run(README.replace("print(report(", "print(found := report(") + "\nprint(found.training.after)")

@@ -1,13 +1,13 @@
 """How far a case's results are from the oracle's, and how far they may be."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from fusednorm.bench.accuracy import oracle
-from fusednorm.bench.accuracy.case import Case, Values, inputs, run
+from fusednorm.bench.accuracy.case import Case, Values, inputs
 from fusednorm.bench.output.results import Row, failed, ok
 
 # Relative L2 error: of the worst row for y, and of the whole array for gradients.
@@ -94,10 +94,6 @@ def errors(case: Case, results: Values, values: Values | None = None) -> dict[st
         extra = 0 if name in ("dbias", "total") else allowance
         found[name] = Error(float(error), _bound(case, name, result.dtype.name) + extra)
     return found
-
-
-def failures(case: Case, **backend: Any) -> dict[str, Error]:
-    return {name: error for name, error in errors(case, run(case, **backend)).items() if not error.ok}
 
 
 def verdict(errors: Mapping[str, Error]) -> Row:

@@ -115,8 +115,3 @@ def step(case: Case, **backend: Any) -> Callable[[dict[str, Any]], dict[str, jax
         return outputs | {f"d{name}": gradient for name, gradient in gradients.items()}
 
     return both
-
-
-def run(case: Case, **backend: Any) -> Values:
-    with jax.enable_x64(case.uses_f64):
-        return jax.device_get(jax.jit(step(case, **backend))(inputs(case)))

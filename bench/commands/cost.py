@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -38,11 +39,7 @@ def _or_failure(count: Callable[[], Row]) -> Row:
 
 
 def _traffic(program: Callable[[], tuple[Forward, dict[str, Any]]], phase: str, gpu: Gpu) -> Row:
-    forward, values = program()
-    step, arguments = (
-        (forward, shapes.operands(values)) if phase == "forward" else (shapes.training_step(forward), values)
-    )
-    counted = traffic.count(offline.compile_for(step, arguments, gpu=gpu))
+    counted = traffic.count(offline.compile_for(*shapes.in_phase(phase, *program()), gpu=gpu))
     figures = {"launches": len(counted.launches), "fused_launches": len(counted.kernels), "bytes": counted.bytes}
     return figures | {"temporary_bytes": counted.temporary_bytes}
 
@@ -145,12 +142,11 @@ def run(chosen: Selection, gpu: Gpu, report: Report, short: bool) -> None:
     built_in = shapes.HEADLINE if short else shapes.WORKLOADS
     ours = [name for name in chosen.implementations or backends.BACKENDS if name != "flax"]
     try:
-        for name, case in report.track("cost", chosen.workloads(built_in)):
-            with jax.enable_x64(case.uses_f64):
-                report.results.add(list(norm_rows(Workload(name, case), "flax", gpu)))
-                for variant in chosen.in_modes(case):
-                    for backend in ours:
-                        report.results.add(list(norm_rows(Workload(name, variant), backend, gpu)))
+        for workload in report.track("cost", chosen.workloads(built_in)):
+            with jax.enable_x64(workload.uses_f64):
+                report.results.add(list(norm_rows(workload, "flax", gpu)))
+                for variant, backend in itertools.product(chosen.in_modes(workload.case), ours):
+                    report.results.add(list(norm_rows(Workload(workload.name, variant), backend, gpu)))
         if short and not chosen.operations:
             return
         for site in report.track("cost", chosen.sites()):

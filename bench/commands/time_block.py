@@ -54,12 +54,11 @@ class Job(NamedTuple):
 def _outcomes(job: Job, field: list[tuple[str, str]], machine: Machine, seconds: float) -> measure.Outcomes:
     values = models.inputs(job.config, job.build("flax"))
     for phase in job.phases:
-        arguments = shapes.operands(values) if phase == "forward" else values
         compiled, taken = {}, {}
         with ThreadPoolExecutor() as pool:
             for key in field:
                 forward = job.build(key[0], **selection.backend_options(key[1], machine.interpret)).forward
-                step = forward if phase == "forward" else shapes.training_step(forward)
+                step, arguments = shapes.in_phase(phase, forward, values)
                 with paths.recorded() as taken[key]:
                     compiled[key] = measure.compile_later(pool, step, arguments, for_timing=not job.wall_clock)
         expected = compiled[FLAX].result()(arguments)

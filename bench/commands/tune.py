@@ -63,7 +63,7 @@ def _searches(chosen: Selection, gpu: Gpu) -> list[Search]:
     """One for each key of the tuning file, on the most rows."""
     found: dict[str, Search] = {}
     plain = sorted(chosen.workloads(), key=lambda workload: -math.prod(workload.case.shape))
-    subjects: list[Subject] = [Workload(name, case) for name, own in plain for case in chosen.in_modes(own)]
+    subjects: list[Subject] = [Workload(own.name, case) for own in plain for case in chosen.in_modes(own.case)]
     subjects += sorted(
         (site for site in _sites(chosen, gpu) if not site.misfit), key=lambda site: -math.prod(site.shape)
     )

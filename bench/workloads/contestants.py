@@ -147,8 +147,7 @@ def rotation(values: dict[str, Any], machine: Machine) -> int:
 def prepare(phase: str, forward: Forward, inputs: Sequence[Arrays], pool: Executor) -> Callable[[], Runner]:
     if phase == "backward":
         return _backward(forward, inputs, pool)
-    function = forward if phase == "forward" else shapes.training_step(forward)
-    arguments = [shapes.operands(values) if phase == "forward" else values for values in inputs]
+    (function, *_), arguments = zip(*(shapes.in_phase(phase, forward, values) for values in inputs), strict=True)
     compiled = measure.compile_later(pool, function, arguments[0])
     return lambda: Runner([functools.partial(compiled.result(), v) for v in arguments], program=compiled.result())
 

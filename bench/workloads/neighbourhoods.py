@@ -9,13 +9,12 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fusednorm import fuse, group_norm
-from fusednorm.bench.accuracy import Error, quantized, unfused
+from fusednorm.bench.accuracy import quantized, unfused
 from fusednorm.bench.workloads import shapes
 from fusednorm.bench.workloads.shapes import CONSTANTS, PHASES, Forward
-from fusednorm.kernels.ir.operands import Arrays, Shape
+from fusednorm.kernels.ir.operands import Shape
 
 F32 = jnp.float32
 HEAD, GROUPS = 128, 32
@@ -48,9 +47,6 @@ class Neighbourhood:
     def fused(self, **backend: Any) -> Callable[..., Any]:
         return functools.partial(self.by_hand, **backend) if self.by_hand else fuse(self.function, **backend)
 
-    def types(self, rows: int, width: int, dtype: str = "bfloat16", param_dtype: str = "float32") -> Types:
-        return self.types_at((rows, width), dtype, param_dtype)
-
     def types_at(self, shape: Shape, dtype: str = "bfloat16", param_dtype: str = "float32") -> Types:
         *tokens, width = with_samples(shape)
         head = math.gcd(HEAD, width)
@@ -68,23 +64,11 @@ class Neighbourhood:
         }
         return {name: jax.ShapeDtypeStruct(known[name][0], jnp.dtype(known[name][1])) for name in self.arguments}
 
-    def inputs(self, types: Types, seed: int = 0) -> dict[str, np.ndarray]:
-        rng = np.random.default_rng(seed)
-        return {
-            name: np.asarray(drawn(name, rng.standard_normal(struct.shape, np.float32))).astype(struct.dtype)
-            for name, struct in types.items()
-        }
-
     def oracle(self, values: Mapping[str, Any]) -> unfused.Oracle | quantized.Oracle:
         """The oracle for those arguments and cotangents, by name."""
         forward, dtype = as_forward(self.function), unfused.wide_dtype(values)
         step = shapes.training_step(lambda operands: unfused.widened(forward(operands), dtype), all_gradients=True)
         return unfused.Oracle(step, values)
-
-    def errors(self, found: Any, inputs: Mapping[str, Any], cotangents: Any) -> dict[str, Error]:
-        """The errors of what a `training_step` found, against the unfused function in a wider dtype."""
-        gradients = {f"d{name}": gradient for name, gradient in found[1].items()}
-        return self.oracle({**inputs, **_named(cotangents, "dy")}).errors(_named(found[0]) | gradients)
 
     def least_bytes(self, types: Types) -> dict[str, int]:
         first = types[self.arguments[0]]
@@ -114,23 +98,9 @@ def drawn(name: str, normal: Any) -> Any:
     return normal > -1.3 if name == "keep" else 1 + normal / 4 if "scale" in name or name == "factor" else normal
 
 
-def _named(results: Any, stem: str = "y") -> Arrays:
-    return {f"{stem}{index or ''}": result for index, result in enumerate(jax.tree.leaves(results))}
-
-
 def as_forward(function: Callable[..., Any]) -> Forward:
-    return lambda operands: _named(function(**operands))
-
-
-def training_step(function: Callable[..., Any], all_gradients: bool = False) -> Callable[[Arrays, Any], Any]:
-    """`shapes.training_step`, from the arguments and a tree of cotangents to the results and the gradients."""
-
-    def step(arguments: Arrays, cotangents: Any) -> Any:
-        found = shapes.training_step(as_forward(function), all_gradients)(arguments | _named(cotangents, "dy"))
-        results = [found.pop(name) for name in _named(cotangents)]
-        return jax.tree.unflatten(jax.tree.structure(cotangents), results), {name[1:]: g for name, g in found.items()}
-
-    return step
+    """Its results are named y, y1, y2 and so on."""
+    return lambda operands: {f"y{k or ''}": each for k, each in enumerate(jax.tree.leaves(function(**operands)))}
 
 
 def _rms(x: jax.Array, scale: jax.Array) -> Any:

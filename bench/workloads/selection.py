@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, periodic
@@ -40,9 +40,14 @@ _TYPICAL_SHAPE = (24576, 4096)  # For an operation that no built-in workload has
 _RAGGED_ROWS = 4 * 67
 
 
-class Workload(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Workload:
     name: str  # The model's, or empty.
     case: Case
+
+    kind_prefix: ClassVar[str] = ""
+    phases: ClassVar[tuple[str, ...]] = PHASES
+    misfit: ClassVar[None] = None  # A norm takes any shape.
 
     def __str__(self) -> str:
         return title(self.fields())
@@ -59,18 +64,6 @@ class Workload(NamedTuple):
             "residual_dtype": case.residual,
             "result_dtype": case.result_dtype,
         }
-
-    @property
-    def kind_prefix(self) -> str:
-        return ""
-
-    @property
-    def phases(self) -> tuple[str, ...]:
-        return PHASES
-
-    @property
-    def misfit(self) -> None:
-        """A norm takes any shape."""
 
     @property
     def mode(self) -> str:
@@ -197,7 +190,7 @@ class Selection:
             found = [Workload(*pair) for pair in built_in.items() if not self.operations or operation(pair[1]) in norms]
             covered = {operation(workload.case) for workload in found}
             found += [Workload("", case_of(name, *_TYPICAL_SHAPE)) for name in norms if name not in covered]
-        return [Workload(name, self._typed(case, d)) for name, case in found for d in self.dtypes or [case.dtype]]
+        return [Workload(w.name, self._typed(w.case, d)) for w in found for d in self.dtypes or [w.case.dtype]]
 
     def in_modes(self, case: Case, otherwise: tuple[str, ...] = ("default",)) -> list[Case]:
         return [found for name in self.modes or otherwise if (found := in_mode(case, name))]

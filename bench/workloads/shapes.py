@@ -101,6 +101,11 @@ def training_step(forward: Forward, all_gradients: bool = False) -> Forward:
     return step
 
 
+def in_phase(phase: str, forward: Forward, values: dict[str, Any]) -> tuple[Forward, dict[str, Any]]:
+    """The "forward" or the "training" step, and its arguments."""
+    return (forward, operands(values)) if phase == "forward" else (training_step(forward), values)
+
+
 def _described(name: str, struct: jax.ShapeDtypeStruct) -> Operand:
     operand = (
         plain_operand(name[1:], struct.dtype).gradient() if name in COTANGENTS else plain_operand(name, struct.dtype)

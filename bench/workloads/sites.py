@@ -162,8 +162,7 @@ def _merged_calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str,
     with jax.enable_x64(site.uses_f64):
         values = site.structs()
         for phase in (phase for phase in place.phases if phase != "backward"):
-            arguments = shapes.operands(values) if phase == "forward" else values
-            function = forward if phase == "forward" else shapes.training_step(forward)
+            function, arguments = shapes.in_phase(phase, forward, values)
             if device.target_gpu() == gpu:
                 scheduled = hook.scheduled(jax.jit(function).lower(arguments), measure.COMPILER_OPTIONS)
             else:  # The interpreter runs an H100's program.

@@ -195,28 +195,13 @@ def as_function(equations: Sequence[JaxprEqn], inputs: Sequence[Var], outputs: S
     return lambda *arrays: jax.core.eval_jaxpr(jaxpr, [], *arrays)
 
 
-def _tracking_variation(avals: Sequence[Any]) -> contextlib.AbstractContextManager:
-    """As inside a `shard_map`, if any of those arrays varies over its axes."""
-    if not any(aval.manual_axis_type.varying for aval in avals):
-        return contextlib.nullcontext()
-    from jax._src.config import _check_vma
-
-    return _check_vma(True)
-
-
-def traced_beside(equation: JaxprEqn, function: Callable[..., Any], avals: Sequence[Any]) -> Any:
-    """The function's jaxpr, as if it were called where that equation is, which may be inside a `shard_map`."""
-    meshes = [aval.sharding.mesh for aval in avals]
-    sizes = {name: mesh.shape[name] for mesh in meshes for name in mesh.manual_axes}
-    with equation.ctx.manager, _tracking_variation(avals):
-        return jax.make_jaxpr(function, axis_env=list(sizes.items()))(*avals)
-
-
 @contextlib.contextmanager
 def as_in_shard_map(mesh: Any, avals: Sequence[Any]) -> Iterator[None]:
     """Traces as inside the `shard_map` that made that mesh's axes manual, for arrays of those types."""
+    from jax._src.config import _check_vma
     from jax._src.core import extend_axis_env_nd
 
     sizes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
-    with jax.sharding.use_abstract_mesh(mesh), extend_axis_env_nd(sizes), _tracking_variation(avals):
+    tracking = _check_vma(True) if any(aval.manual_axis_type.varying for aval in avals) else contextlib.nullcontext()
+    with jax.sharding.use_abstract_mesh(mesh), extend_axis_env_nd(sizes), tracking:
         yield

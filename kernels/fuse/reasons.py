@@ -25,7 +25,7 @@ class Reason(enum.Enum):
     FULL_GPU = "the step may need all of the GPU's memory"
     UNSUPPORTED = "Triton can't run it here"
     OUTSIDE = "a part of it is outside fuse"
-    FORCED = "it is forced to XLA"
+    FORCED = "something in its kernels is forced to XLA"
     NO_REDUCTION = "the compiled program has no reduction for it"
     OLD_JAX = "fuse needs JAX 0.11 or newer"
 

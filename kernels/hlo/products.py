@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any, NamedTuple
 
-from fusednorm.kernels.hlo.program import Node, Type, bits_of, leaves
+from fusednorm.kernels.hlo.program import Node, bits_of
 from fusednorm.kernels.offline import attention
 
 _UNITS = {"bfloat16": "bf16", "float16": "bf16", "int8": "int8", "uint8": "int8", "float32": "tf32"}
@@ -28,11 +28,6 @@ class Product(NamedTuple):
     unit: str  # Which of a GPU's rates applies: "int8", "fp8", "bf16", "tf32", "f32" or "f64".
 
 
-def _shape(node: Node) -> tuple[int, ...]:
-    """The shape of its first result. A library's call also gives a workspace."""
-    return Type.of(next(leaves(node.message.shape))[1]).shape
-
-
 def _in_its_unit(operations: float, node: Node, precision: dict[str, Any]) -> Product:
     """`precision` is a library call's. A matmul of XLA's has its own in its message."""
     own, operand = node.message.precision, node.operands[0]
@@ -49,8 +44,8 @@ def _of_convolution(node: Node) -> float:
     result, weights, target = node, node.operands[1], node.message.target
     if "convBackward" in target:
         result, weights = (node.operands[0], weights) if "Input" in target else (node.operands[1], node)
-    features = _shape(weights)[node.message.convolution.kernel_output]
-    return 2 * math.prod(_shape(result)) * math.prod(_shape(weights)) / max(1, features)
+    features = weights.types[0].shape[node.message.convolution.kernel_output]
+    return 2 * result.types[0].size * weights.types[0].size / max(1, features)
 
 
 def _of_attention(node: Node) -> float:
@@ -78,4 +73,4 @@ def of(node: Node) -> Product | None:
     else:
         return None
     terms = math.prod(node.operands[0].type.shape[int(axis)] for axis in axes)
-    return _in_its_unit(2 * math.prod(_shape(node)) * terms, node, config.get("precision_config", {}))
+    return _in_its_unit(2 * node.types[0].size * terms, node, config.get("precision_config", {}))

@@ -102,6 +102,11 @@ class Node:
     def type(self) -> Type:
         return Type.of(self.message.shape)
 
+    @property
+    def types(self) -> list[Type]:
+        """Those of each of its results."""
+        return [Type.of(shape) for _, shape in leaves(self.message.shape)]
+
     @functools.cached_property
     def elements(self) -> int:
         """How many numbers all of its results hold."""

@@ -41,7 +41,6 @@ class Launch:
 class Traffic:
     launches: tuple[Launch, ...]  # A loop's body is listed once, and every branch is listed.
     collectives: tuple[str, ...]
-    loops: int
     temporary_bytes: int
     assumptions: tuple[str, ...] = ()
 
@@ -100,7 +99,6 @@ def _launch(node: Node, end: Node, times: int) -> Launch:
 
 class _Counter:
     def __init__(self) -> None:
-        self.loops = 0
         self.assumptions: set[str] = set()
 
     def launches(self, computation: Computation, times: int = 1) -> Iterator[Launch]:
@@ -118,7 +116,6 @@ class _Counter:
                 yield _launch(node, ends.get(node, node), times)
 
     def _loop(self, loop: Node, times: int) -> Iterator[Launch]:
-        self.loops += 1
         (body, condition), known = loop.called, loop.settings.get("known_trip_count")
         if known is None:
             self.assumptions.add(UNKNOWN_TRIPS)
@@ -140,7 +137,7 @@ def of_program(program: Program, temporary_bytes: int = 0) -> Traffic:
     assumptions = sorted(counter.assumptions)
     if any(attention.SCOPE in node.op_name for node in program.nodes()):
         assumptions.append(attention.ASSUMPTION)
-    return Traffic(launches, tuple(collectives), counter.loops, temporary_bytes, tuple(assumptions))
+    return Traffic(launches, tuple(collectives), temporary_bytes, tuple(assumptions))
 
 
 def count(compiled: jax.stages.Compiled) -> Traffic:

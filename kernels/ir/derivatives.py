@@ -75,22 +75,6 @@ def cotangents(given: Mapping[Value, Value]) -> dict[Value, Value]:
     return found
 
 
-_LINEAR = ("add", "sub", "neg", "round", "round_forward", "cast", "reduce_precision")
-
-
-def is_linear(roots: Iterable[Value], names: set[str]) -> bool:
-    """Whether the roots are linear in the operands of those names. As in JAX, adding a constant counts as linear."""
-    moving: set[Value] = set()
-    for y in in_order(roots):
-        moves = [x in moving for x in y.arguments]
-        allowed = {"mul": not all(moves), "div": moves[1:] == [False], "select": moves[:1] == [False]}
-        if any(moves) and not allowed.get(y.op, y.op in _LINEAR):
-            return False
-        if any(moves) or (y.op == "load" and y.attribute.name in names):
-            moving.add(y)
-    return True
-
-
 def as_derivatives_see(value: Value) -> Value:
     """A rule for `rewrite`. Derivatives ignore `round_before_scale`, and sum in the compute dtype."""
     if value.op == "norm":

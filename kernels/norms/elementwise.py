@@ -1,6 +1,5 @@
 """Reads `group_norm`'s activation as a formula, and tells `report` which equations of a jaxpr are elementwise."""
 
-import functools
 import itertools
 import math
 import weakref
@@ -22,9 +21,7 @@ _INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 _RENAMED = {record.primitive: name for name, record in ELEMENTWISE.items() if record.primitive} | {"add_any": "add"}
 _OTHER_ARITHMETIC = ("square", "integer_pow", "clamp", "is_finite", "reduce_precision")
 _IDENTITIES = ("copy", "pvary")
-_ORDERS = (
-    3  # Of a `custom_jvp`'s rule that are read before a kernel takes it. Higher ones are read when they are needed.
-)
+_ORDERS = 3  # Of a `custom_jvp`'s rule that are read at once. Higher ones are read when they are needed.
 _templates: weakref.WeakKeyDictionary[Any, dict[Any, Value | None]] = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +43,8 @@ def understands(equation: JaxprEqn) -> bool:
     if name in LOGIC:
         return _are({"bool"}, *inputs)
     if name == "custom_jvp_call":
-        return _template(equation, _ORDERS) is not None
+        body = jaxprs.equations(params["call_jaxpr"])
+        return all(understands(each) or each.primitive.name in ("jit", "broadcast_in_dim") for each in body)
     if name == "round":
         return params["rounding_method"] == jax.lax.RoundingMethod.TO_NEAREST_EVEN and _are(_FLOATS, *inputs)
     variables = [atom for atom in inputs if not isinstance(atom, Literal)]
@@ -123,7 +121,10 @@ def _with_slopes(equation: Any, orders: int) -> Value:
     arguments, terms = _placeholders(equation), [_body(equation, orders)]
     inputs = [Var(atom.aval) for atom in equation.invars]
     function = jaxprs.as_function([equation.replace(invars=inputs)], inputs, equation.outvars)
-    trace = functools.partial(jaxprs.traced_beside, equation, avals=[var.aval for var in inputs])
+
+    def trace(traced: Callable[..., Any]) -> Any:
+        return jax.make_jaxpr(traced)(*(var.aval for var in inputs))
+
     if orders == _ORDERS:  # This raises unless the rule is linear in its tangents, and so has slopes.
         trace(lambda *xs: jax.vjp(function, *xs)[1](function(*xs)))
     # Under a derivative the value is the rule's own, and a higher derivative follows how the rule found that.

@@ -16,7 +16,6 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from fusednorm.kernels import backends, reference
 from fusednorm.kernels.backends.planning.splitting import split_of
-from fusednorm.kernels.ir import derivatives
 from fusednorm.kernels.ir.device import INTERPRETED
 from fusednorm.kernels.ir.operands import Arrays, Operand, full_shape, shifted, unit_axes
 from fusednorm.kernels.ir.spec import Kind, Operation
@@ -139,7 +138,7 @@ def _transpose_forward(cotangents: Sequence[Any], *values: Any, op: Operation) -
     arrays = _by_name(op.operands, values)
     zeros = {name: ad.instantiate_zeros(ad.Zero(a.aval)) for name, a in arrays.items() if ad.is_undefined_primal(a)}
     given = {name: ct for name, ct in _by_name(op.results, cotangents).items() if type(ct) is not ad.Zero}
-    if not derivatives.is_linear([piece for name in given for piece in op.formulas[name]], set(zeros)):
+    if "y" in given and not (zeros.keys() <= {"scale", "bias"} and op.norm.activation is None):
         raise NotImplementedError(
             f"linear_transpose needs a linear function, but {op.region.name} is not linear in {', '.join(zeros)}. "
             "Use jax.vjp."

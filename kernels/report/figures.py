@@ -110,9 +110,10 @@ def costliest(traffic: Traffic, gpu: Gpu) -> tuple[Cost, ...]:
     """The ten that take the most time, or with no estimate the most bytes."""
     sheet, groups = datasheet(gpu), dict[tuple, list[tuple[str, Launch]]]()
     for launch in (each for each in traffic.launches if each.times and each.collective_bytes is None):
-        named = [node for node in launch.nodes if node.op_name and node.opcode != "parameter"]
+        work = (node for node in launch.nodes if node.opcode != "parameter")
+        named = [node for node in work if node.op_name and not node.op_name.endswith("optimization_barrier")]
         node = next(filter(products.of, named), next(iter(named), launch.nodes[0]))
-        own = re.match(r"fusednorm_\w+", launch.name) if launch.backend else None
+        own = re.match(r"fusednorm_\w+", getattr(noted.launch_of(launch.note), "name", launch.name))
         operation = own[0] if own else node.op_name.partition(";")[0].rpartition("/")[2] or node.opcode
         name = naming.place(node)
         groups.setdefault((pattern(name), operation, naming.direction(node), launch.bytes), []).append((name, launch))

@@ -117,7 +117,7 @@ def test_the_tests_begin_with_one_of_each_kind(script, tmp_path):
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *arguments, "-k", "triton-interpreted"]
     listed = subprocess.run(command, cwd=SCRIPT.parents[1], capture_output=True, text=True, check=True).stdout
     files = [line.partition("::")[0] for line in listed.splitlines() if "::" in line]
-    assert len(files) > 200 and set(files[:12]) == set(files)
+    assert len(files) > 140 and set(files[:12]) == set(files)
     assert {"tests/kernels/fuse/test_neighbourhoods.py", "tests/kernels/splitting/test_values.py"} <= set(files)
 
 

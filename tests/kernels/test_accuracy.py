@@ -12,6 +12,7 @@ from fusednorm import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import cases
+from tests import one_case
 from tests.backends import EVERY, GENERAL, KERNELS, accepts, on, over
 from tests.covers import SLOW, VERSIONS
 
@@ -113,13 +114,13 @@ def hard_cases():
 
 @pytest.mark.parametrize(("backend", "case"), list(hard_cases()))
 def test_meets_the_bounds(backend, case):
-    assert not accuracy.failures(case, **backend)
+    assert not one_case.failures(case, **backend)
 
 
 @pytest.mark.parametrize("name", ["y", "dx", "dscale", "dbias"])
 def test_the_bounds_catch_a_small_error(name):
     case = Case((4, 64))
-    results = accuracy.run(case)
+    results = one_case.run(case)
     results[name] = results[name] * np.float32(1.0001)
     assert [found for found, error in accuracy.errors(case, results).items() if not error.ok] == [name]
 
@@ -132,7 +133,7 @@ def test_the_bounds_catch_a_small_error(name):
     ],
 )
 def test_promoted_results_are_rounded_once(backend, case):
-    results, truth = accuracy.run(case, **backend), accuracy.expected(case)
+    results, truth = one_case.run(case, **backend), accuracy.expected(case)
     for name in ("y", "dx"):
         assert np.mean(results[name] == truth[name].astype(results[name].dtype)) >= 0.99
 
@@ -150,7 +151,7 @@ def test_native_sums_are_a_tree_and_really_native(backend):
 @over(EVERY, slow="reference pallas")
 def test_round_before_scale_rounds_there(backend):
     case = Case((10, 1024), "bfloat16", center=False, round_before_scale=True)
-    y = accuracy.run(case, **backend)["y"]
+    y = one_case.run(case, **backend)["y"]
     assert np.mean(y == accuracy.expected(case)["y"].astype(y.dtype)) >= 0.99
 
 
@@ -198,9 +199,9 @@ def test_a_zero_in_the_scale_still_has_a_gradient(backend):
 def test_degenerate_shapes(backend, shape, center):
     case = Case(shape, center=center)
     if 0 not in shape:
-        assert not accuracy.failures(case, **backend)
+        assert not one_case.failures(case, **backend)
         return
-    values, results = accuracy.inputs(case), accuracy.run(case, **backend)
+    values, results = accuracy.inputs(case), one_case.run(case, **backend)
     assert results["y"].shape == results["dx"].shape == shape
     np.testing.assert_array_equal(results["dscale"], np.zeros_like(values["scale"]), strict=True)
 
@@ -220,7 +221,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(backend):
 @over(KERNELS, slow="pallas")
 def test_the_backward_is_deterministic(backend):
     case = Case((50, 256), "bfloat16")
-    jax.tree.map(np.testing.assert_array_equal, accuracy.run(case, **backend), accuracy.run(case, **backend))
+    jax.tree.map(np.testing.assert_array_equal, one_case.run(case, **backend), one_case.run(case, **backend))
 
 
 @pytest.mark.parametrize(
@@ -273,7 +274,7 @@ def test_the_sum_is_rounded_to_the_residual_dtype_and_then_normalized(backend, a
 @over(EVERY, slow="reference pallas")
 def test_the_scale_offset_is_added_in_f32(backend):
     case = Case((2, 128), center=False, param_dtype="bfloat16", scale_offset=1, scale=lambda normal: 0.002 * normal)
-    assert not accuracy.failures(case, **backend)  # In bf16, 1 + scale would be 1.
+    assert not one_case.failures(case, **backend)  # In bf16, 1 + scale would be 1.
 
 
 @pytest.mark.parametrize(
@@ -303,7 +304,7 @@ def test_the_scale_offset_is_added_in_f32(backend):
     ],
 )
 def test_unusual_layouts(backend, case):
-    assert not accuracy.failures(case, **backend)
+    assert not one_case.failures(case, **backend)
 
 
 @over(GENERAL, slow="reference")
@@ -329,4 +330,4 @@ def test_a_nan_in_x_does_not_reach_dbias(backend):
     ("backend", "dtype"), [*on("triton", "bfloat16", "float16"), *on("reference", "float16", marks=SLOW)]
 )
 def test_native_sums_with_an_f64_result(backend, dtype):
-    assert not accuracy.failures(Case((3, 96), dtype, out_dtype="float64", promote_stats=False), **backend)
+    assert not one_case.failures(Case((3, 96), dtype, out_dtype="float64", promote_stats=False), **backend)

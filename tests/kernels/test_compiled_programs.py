@@ -100,7 +100,7 @@ def test_transforms_stay_fused(transform, kernels, loops):
     x, parameter = jax.ShapeDtypeStruct((16, 512, 1024), jnp.bfloat16), jax.ShapeDtypeStruct((1024,), jnp.float32)
     counted = count(TRANSFORMS[transform](layer_norm), x, parameter, parameter)
     assert counted.kernels == ["triton"] * kernels
-    assert counted.loops == loops
+    assert len({launch.nodes[0].owner for launch in counted.launches if launch.times > 1}) == loops
 
 
 def test_an_ensemble_reads_its_shared_input_in_place():

@@ -21,7 +21,7 @@ from fusednorm.kernels.backends.triton import toolchain
 from fusednorm.kernels.compat import partitioner
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.ir.device import H100
-from tests import processes, thunks
+from tests import one_case, processes, thunks
 from tests.backends import HAS_PALLAS, KERNELS, over
 from tests.covers import VERSIONS, slow
 
@@ -212,7 +212,7 @@ def test_a_margin_leaves_sms_free(name, monkeypatch):
 @over(KERNELS, slow="pallas")
 def test_a_margin_of_every_sm_leaves_one(backend, monkeypatch):
     monkeypatch.setenv("FUSEDNORM_SM_MARGIN", "1000")
-    assert not accuracy.failures(Case((70, 128)), **backend)
+    assert not one_case.failures(Case((70, 128)), **backend)
 
 
 @pytest.mark.parametrize("text", ["-1", "1.5", "many"])

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
+from tests import one_case
 from tests.backends import KERNELS, accepts, over
 
 pytestmark = pytest.mark.accuracy
@@ -64,6 +64,6 @@ def test_any_norm_meets_the_bounds(backend):
     @settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck))
     @given(strategy)
     def check(case):
-        assert not accuracy.failures(case, **backend)
+        assert not one_case.failures(case, **backend)
 
     check()

@@ -10,7 +10,7 @@ from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 
 from fusednorm.kernels import offline
-from fusednorm.kernels.fuse.running.executor import Executor, on_memory, types_of
+from fusednorm.kernels.fuse.running.executor import Executor, on_memory
 from fusednorm.kernels.ir import device
 from tests.machine_code import buffers, payloads, simulator
 from tests.machine_code.memory import require
@@ -71,7 +71,7 @@ class Executable:
         self._executor = Executor(self._program, self._devices, self._simulated)
 
     def _read_call(self, node, gpu, edit):
-        options, results = _options(node), _structs(types_of(node))
+        options, results = _options(node), _structs(node.types)
         operands = _structs(operand.type for operand in node.operands)
         if "opaque" in options:
             kernel = payloads.triton_kernel(options["opaque"])

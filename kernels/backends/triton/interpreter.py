@@ -19,7 +19,6 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from fusednorm.kernels.backends.triton import shortcuts
 from fusednorm.kernels.backends.triton.constants import Constants, triton_dtype
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.backends.triton.memory import KernelFault, Memory
@@ -137,7 +136,6 @@ def _interpreting(kernel: Any, memory: Memory) -> Iterator[None]:
             (tl, "inline_asm_elementwise", _assembly),
             (tl, "arange", functools.cache(tl.arange)),
             *((libdevice, name, functools.partial(_in_numpy, function)) for name, function in _LIBDEVICE.items()),
-            *((tl.tensor, name, method) for name, method in shortcuts.methods().items()),
             (tl.tensor, "__index__", lambda self: self.handle.data.item()),
             (triton.JITFunction, "__call__", lambda self, *args, **kwargs: _rewritten(self.fn)(*args, **kwargs)),
         ):

@@ -54,8 +54,6 @@ class _Explainer:
         yield from (obstacle(step) for step in left if step.instruction.op_name or kinds.is_marked(step))
         yield attempt.refusal
         yield from map(attempt.refused.get, left)
-        if kinds.own_launch(seed):
-            yield Refusal(Reason.OWN_KERNEL)
         large = [array for array in seed.reads + seed.writes if array.type.size * 4 > _largest(seed.reads)]
         feeding = [array.origin for array in large if array.origin and array.origin.instruction.opcode == "fusion"]
         fed = [
@@ -68,7 +66,7 @@ class _Explainer:
         for found in filter(None, [*map(obstacle, feeding + fed), *attempt.refused.values()]):
             if found.reason in _OF_A_NEIGHBOUR:
                 yield found._replace(detail=f"in a neighbour: {found.detail}" if found.detail else "in a neighbour")
-        yield Refusal(Reason.NO_GAIN)
+        yield Refusal(Reason.OWN_KERNEL if kinds.own_launch(seed) else Reason.NO_GAIN)
 
     def record(self, seed: Step, refusal: Refusal | None) -> Record:
         search, parts = self._search, [seed, *self._rest_of(seed)]

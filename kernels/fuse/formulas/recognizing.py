@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusednorm.kernels.ir.table import COMPARISONS
-from fusednorm.kernels.ir.values import Pieces, Value, in_forms, in_order, placeholder, rewritten
+from fusednorm.kernels.ir.values import Pieces, Value, in_forms, in_order, placeholder, rewritten, work_out
 
 _NUMPY: dict[str, Any] = {name: getattr(np.ndarray, f"__{name}__") for name in COMPARISONS}
 _NUMPY |= {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs}
@@ -21,20 +21,17 @@ _MOST_OPERATIONS = 128
 _X = placeholder(0)
 
 
+def _in_numpy(value: Value, *arguments: np.ndarray) -> np.ndarray:
+    return np.asarray(_NUMPY[value.op](*arguments) if arguments else value.attribute)
+
+
 @functools.lru_cache(maxsize=256)
 def _name_of(function: Value) -> str | None:
     with np.errstate(all="ignore"):
         x = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float64)
-        found = {_X: x}
-        for value in in_order([function]):
-            if value.op == "constant":
-                found[value] = np.asarray(value.attribute)
-            elif value.arguments:
-                found[value] = np.asarray(_NUMPY[value.op](*(found[each] for each in value.arguments)))
+        found = work_out([function], {_X: x}, _in_numpy)[function]
         for name, exact in _FUNCTIONS.items():
-            if all(
-                np.allclose(found[function][at], exact(x[at]), 1e-5, 1e-37, True) for at in (slice(0, None, 97), ...)
-            ):
+            if all(np.allclose(found[at], exact(x[at]), 1e-5, 1e-37, True) for at in (slice(0, None, 97), ...)):
                 return name
     return None
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from fusednorm.kernels.fuse.running import libraries, on_cpu
 from fusednorm.kernels.fuse.running.on_cpu import Runner
-from fusednorm.kernels.hlo.program import TUPLE, Computation, Node, Program, Type, leaves
+from fusednorm.kernels.hlo.program import TUPLE, Computation, Node, Program, Type
 
 
 def in_memory(array: np.ndarray, of_type: Type) -> np.ndarray:
@@ -25,16 +25,12 @@ def from_memory(array: np.ndarray, of_type: Type) -> np.ndarray:
     return np.transpose(laid_out, (0, *(1 + np.argsort(of_type.order).astype(int))))
 
 
-def types_of(node: Node) -> list[Type]:
-    return [Type.of(shape) for _, shape in leaves(node.message.shape)]
-
-
 def on_memory(node: Node, kernel: Runner) -> Runner:
     """A runner for a kernel whose operands and results are flat copies of one device's memory."""
 
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         flat = (in_memory(array[None], each.type).flatten() for array, each in zip(arrays, node.operands, strict=True))
-        results = zip(kernel(*flat), types_of(node), strict=True)
+        results = zip(kernel(*flat), node.types, strict=True)
         return [from_memory(result.reshape(1, -1).view(each.dtype), each)[0] for result, each in results]
 
     return run
@@ -46,9 +42,11 @@ def _nested(shape: Any, arrays: Iterator[np.ndarray]) -> Any:
 
 class Executor:
     def __init__(self, program: Program, devices: int, kernel_for: Callable[[Node], Runner]) -> None:
-        """`kernel_for` gives what runs a custom call on one device, unless that is one of cuBLAS or cuDNN."""
+        """`kernel_for` gives what runs a custom call on one device, unless `libraries.py` knows it."""
         self._program, self._devices, self._kernel_for = program, devices, kernel_for
         self._runner = functools.cache(self._new_runner)
+        for call in (node for node in program.nodes() if node.opcode == "custom-call"):
+            self._runner(call, call)  # So that one that can't run is an error now, and not inside a callback.
 
     def _new_runner(self, node: Node, end: Node) -> Runner:
         """What runs an instruction on all devices. Its results are `end`'s."""
@@ -59,7 +57,7 @@ class Executor:
         elif node.message.target == "AllocateBuffer":
             run = lambda: [np.full(node.type.shape, -1).astype(node.type.dtype)]  # noqa: E731
         else:
-            run = libraries.call(node) if node.message.target.startswith(libraries.TARGETS) else self._kernel_for(node)
+            run = libraries.call(node) or self._kernel_for(node)
 
         def on_each_device(*arrays: np.ndarray) -> list[np.ndarray]:
             found = [run(*(array[0] for array in arrays))]
@@ -115,10 +113,8 @@ class Executor:
     def __call__(self, arrays: Sequence[Any], given: Sequence[Any], results: Sequence[Any]) -> list[np.ndarray]:
         """The program's results, from whole arrays. `given` are their shardings, and `results` are sharded types."""
         shards = [
-            np.stack([np.asarray(array)[index] for index in _indices(sharding, np.shape(array))]).astype(
-                node.type.dtype
-            )
-            for array, sharding, node in zip(arrays, given, self._program.entry.parameters, strict=True)
+            np.stack([np.asarray(array)[index] for index in _indices(sharding, np.shape(array))])
+            for array, sharding in zip(arrays, given, strict=True)
         ]
         found = [np.empty(each.shape, each.dtype) for each in results]
         parts = jax.tree.leaves(self._evaluated(self._program.entry, shards))

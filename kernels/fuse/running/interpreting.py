@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh
 from fusednorm.kernels import backends
 from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.compat import jaxprs, lowering_rules, staging
-from fusednorm.kernels.fuse import hook, marking, records
+from fusednorm.kernels.fuse import hook, marking, naming, records
 from fusednorm.kernels.fuse.applying import apply
 from fusednorm.kernels.fuse.deciding import decide
 from fusednorm.kernels.fuse.decisions import Verdict
@@ -33,7 +33,14 @@ from fusednorm.kernels.ir.spec import Spec
 from fusednorm.kernels.offline import relocation
 
 _KEPT = 16
+_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}  # The CPU has no CUB.
 _recent: collections.OrderedDict[str, "_Interpreted"] = collections.OrderedDict()  # By the text of their programs.
+
+
+def _afresh(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls it in a new thread, which is inside none of the caller's traces. A callback may run in the caller's own."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(copy_context().run, function, *arguments).result()
 
 
 def _kernel(host_functions: Sequence[Runner], node: Node) -> Runner:
@@ -44,15 +51,15 @@ def _kernel(host_functions: Sequence[Runner], node: Node) -> Runner:
     notes = (messages.attribute(node.message, key) for key in (noted.KEY, traffic.KERNEL_NOTE))
     if not (launch := next(filter(None, map(noted.launch_of, notes)), None)):
         raise backends.UnsupportedError(
-            f"interpret=True can't run the custom call {node.message.target} on the CPU. If it is a Pallas layer, give "
-            "that layer interpret=True too. Otherwise put fuse around the parts of the function before and after it."
+            f"interpret=True can't run {node.message.target}, which only a GPU has, at {naming.place(node)}. Put fuse "
+            "around the parts of the function before and after it. A Pallas layer runs if it has interpret=True too."
         )
     return on_memory(node, functools.partial(interpreter.run, launch))
 
 
 class _Interpreted:
     def __init__(self, lowered: relocation.Relocated, host_functions: Sequence[Runner]) -> None:
-        self.program, target = hook.scheduled(lowered.program, {"xla_gpu_autotune_level": 0})
+        self.program, target = hook.scheduled(lowered.program, _OPTIONS)
         decisions = decide(self.program, target, judge=lambda build: Verdict())
         verify(self.program, decisions)
         stand_in = messages.Instruction(opcode="custom-call")
@@ -66,7 +73,7 @@ class _Interpreted:
         arrays, shardings = [*constants, *inputs], [*[self._lowered.whole] * len(constants), *self._lowered.shardings]
         with self._lock:
             if (given := [b"", *(np.asarray(array).tobytes() for array in arrays)]) != self._last[0]:
-                self._last = given, self._executor(arrays, shardings, self._lowered.results)
+                self._last = given, _afresh(self._executor, arrays, shardings, self._lowered.results)
             return self._last[1]
 
 
@@ -104,8 +111,8 @@ def _prepared(jaxpr: Any, spec: Spec, name: str, mesh: AbstractMesh, has_x64: bo
 
 def host_function(jaxpr: Any, spec: Spec, name: str) -> Callable[..., list[np.ndarray]]:
     """A function of the jaxpr's inputs, with its keys as their data. It logs the pass's decisions."""
-    context = jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
-    with ThreadPoolExecutor(1) as pool:  # A new thread is inside none of the caller's traces.
-        found, constants = pool.submit(copy_context().run, _prepared, jaxpr, spec, name, *context).result()
+    found, constants = _afresh(
+        _prepared, jaxpr, spec, name, jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64
+    )
     records.log(found.program, found.records, is_interpreted=True)
     return functools.partial(found, constants)

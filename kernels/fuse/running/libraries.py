@@ -1,4 +1,4 @@
-"""Works out what a call of cuBLAS or cuDNN gives, in f32 or wider on the CPU."""
+"""Works out what a call of cuBLAS, of cuDNN or of XLA's own top-k gives, in f32 or wider on the CPU."""
 
 import functools
 from collections.abc import Callable
@@ -11,9 +11,8 @@ from jax import lax
 
 from fusednorm.kernels.compat import cpu
 from fusednorm.kernels.fuse.running.on_cpu import Runner
-from fusednorm.kernels.hlo.program import Node, Type, leaves
+from fusednorm.kernels.hlo.program import Node
 
-TARGETS = ("__cublas$gemm", "__cublas$lt$matmul", "__cudnn$conv")
 _ACTIVATIONS: dict[str, Callable[..., jax.Array]] = dict.fromkeys(("kNone", "DEFAULT"), jnp.asarray)
 _ACTIVATIONS |= {"kRelu": jax.nn.relu, "RELU": jax.nn.relu, "GELU": jax.nn.gelu, "SILU": jax.nn.silu}
 
@@ -59,7 +58,8 @@ def _cublas(node: Node, shape: tuple[int, ...], a: Any, b: Any, *others: Any) ->
     dimensions: Any = [
         [axes[f"{side}_{role}_dimensions"] for side in ("lhs", "rhs")] for role in ("contracting", "batch")
     ]
-    y, epilogue = lax.dot_general(a, b, dimensions) * config["alpha_real"], config["epilogue"].split("_")
+    alpha = complex(config["alpha_real"], config["alpha_imag"]) if jnp.iscomplexobj(a) else config["alpha_real"]
+    y, epilogue = lax.dot_general(a, b, dimensions) * alpha, config["epilogue"].split("_")
     added = config["beta"] * rest.pop(0) if config["beta"] else 0
     if node.message.target.endswith("$f8"):  # Each factor has a scale.
         y *= rest.pop(0) * rest.pop(0)
@@ -70,9 +70,21 @@ def _cublas(node: Node, shape: tuple[int, ...], a: Any, b: Any, *others: Any) ->
     return [activated, y] if "AUX" in epilogue else [activated]
 
 
-def call(node: Node) -> Runner:
-    types = [Type.of(shape) for _, shape in leaves(node.message.shape)]
-    library = _cudnn if node.message.target.startswith("__cudnn") else _cublas
+_TARGETS: dict[str, Callable[..., Any]] = {
+    "__cublas$gemm": _cublas,
+    "__cublas$lt$matmul": _cublas,
+    "__cudnn$conv": _cudnn,
+}
+_TARGETS["__gpu$TopK"] = lambda node, shape, x: lax.top_k(x, shape[-1])
+
+
+def call(node: Node) -> Runner | None:
+    types, library = (
+        node.types,
+        next((_TARGETS[name] for name in _TARGETS if node.message.target.startswith(name)), None),
+    )
+    if library is None:
+        return None
 
     @jax.jit
     def function(*arrays: jax.Array) -> list[jax.Array]:

@@ -4,10 +4,8 @@ Its reverse-mode derivative is such a program too, with the forward and the back
 A `custom_vjp` could give that, but would have no forward mode. Tangents come from the plain jaxpr.
 """
 
-import collections
 import dataclasses
 import functools
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,14 +21,13 @@ from fusednorm.kernels.ir.spec import Spec
 from fusednorm.kernels.tracing import training
 
 _run, _tangent = Primitive("fusednorm_run"), Primitive("fusednorm_run_tangent")
-_KEPT = 32
-_compiled: collections.OrderedDict[tuple, jax.stages.Compiled] = collections.OrderedDict()
 
 
 def run(jaxpr: Any, arrays: Sequence[Any], spec: Spec, name: str) -> list[jax.Array]:
     """The jaxpr's results. `name` is the function's, for messages."""
     jaxpr, constants = jaxprs.with_constants_first(jaxpr)
-    if spec.interpret and (found := jaxprs.first_callback(jaxpr)):
+    effects = (f"effect {type(each).__name__}" for each in jaxpr.effects if not hasattr(each, "name"))  # Not an axis.
+    if spec.interpret and (found := jaxprs.first_callback(jaxpr) or next(effects, None)):
         raise backends.UnsupportedError(
             f"interpret=True compiles {name} by itself, which it can't do with the {found}. "
             "Put fuse around the parts of the function before and after that."
@@ -38,26 +35,11 @@ def run(jaxpr: Any, arrays: Sequence[Any], spec: Spec, name: str) -> list[jax.Ar
     return _run.bind(*constants, *arrays, jaxpr=jaxpr, spec=spec, name=name)
 
 
-def _now(*arrays: jax.Array, jaxpr: Any, spec: Spec, name: str) -> list[jax.Array]:
-    if spec.interpret:
-        return xla.apply_primitive(_run, *arrays, jaxpr=jaxpr, spec=spec, name=name)
-    # Each call has traced a new jaxpr, so `jit`'s own cache would never find it.
-    lowered = jax.jit(marking.marked(jaxpr, spec, name)).lower(*arrays)
-    constants = (hashlib.sha256(each.tobytes()).digest() for each in jaxprs.hoisted_constants(lowered))
-    key = lowered.as_text(debug_info=True), *constants, *(getattr(array, "sharding", None) for array in arrays)
-    _compiled[key] = program = _compiled.pop(key, None) or lowered.compile()
-    if jaxprs.first_callback(jaxpr):  # The text does not say what a callback does.
-        del _compiled[key]
-    if len(_compiled) > _KEPT:
-        _compiled.popitem(last=False)
-    return program(*arrays)
-
-
 def _lower(ctx: mlir.LoweringRuleContext, *values: Any, jaxpr: Any, spec: Spec, name: str) -> Sequence[Any]:
     if not spec.interpret:
         return mlir.lower_fun(marking.marked(jaxpr, spec, name))(ctx, *values)
     if jaxpr.effects:
-        axes = ", ".join(sorted({repr(getattr(effect, "name", effect)) for effect in jaxpr.effects}))
+        axes = ", ".join(sorted({repr(effect.name) for effect in jaxpr.effects}))
         raise backends.UnsupportedError(
             f"interpret=True compiles {name} by itself, which it can't do with a collective over an outer axis "
             f"({axes}). Put fuse around the whole shard_map, or around the parts before and after the collective."
@@ -110,8 +92,12 @@ def _transpose(cotangents: Sequence[Any], *values: Any, jaxpr: Any, spec: Spec, 
     return [found.get(index) for index in range(len(values))]
 
 
+def _is_unmapped(axis: Any, dims: Sequence[Any], jaxpr: Any) -> bool:
+    return all(dim is None for dim in dims) and all(getattr(each, "name", None) != axis.name for each in jaxpr.effects)
+
+
 def _batch(axis: Any, values: Sequence[Any], dims: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[list, list]:
-    if all(dim is None for dim in dims) and not any(getattr(each, "name", None) == axis.name for each in jaxpr.effects):
+    if _is_unmapped(axis, dims, jaxpr):
         return _run.bind(*values, jaxpr=jaxpr, **params), [None] * len(jaxpr.out_avals)
     mapped = jax.vmap(jaxpr_as_fun(jaxpr), tuple(dims), axis_name=axis.name, axis_size=axis.size)
     return run(jax.make_jaxpr(mapped)(*values), values, **params), [0] * len(jaxpr.out_avals)
@@ -128,8 +114,11 @@ def _tangent_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any)
     return jax.jvp(function, [primals[index] for index in moving], [tangents[index] for index in moving])
 
 
-def _tangent_batch(values: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[list, list]:
-    found = jax.vmap(functools.partial(_plain_tangent, **params), tuple(dims))(*values)
+def _tangent_batch(axis: Any, values: Sequence[Any], dims: Sequence[Any], **params: Any) -> tuple[list, list]:
+    if _is_unmapped(axis, dims, params["jaxpr"]):
+        return (found := _tangent.bind(*values, **params)), [None] * len(found)
+    tangent = functools.partial(_plain_tangent, **params)
+    found = jax.vmap(tangent, tuple(dims), axis_name=axis.name, axis_size=axis.size)(*values)
     return found, [0] * len(found)
 
 
@@ -138,7 +127,7 @@ def _tangent_types(*_: Any, jaxpr: Any, **__: Any) -> list[Any]:
 
 
 _run.multiple_results = _tangent.multiple_results = True
-_run.def_impl(_now)
+_run.def_impl(functools.partial(xla.apply_primitive, _run))
 _run.def_effectful_abstract_eval(lambda *_, jaxpr, **__: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_run, _lower)
 ad.primitive_jvps[_run], ad.primitive_transposes[_run] = _jvp, _transpose
@@ -148,4 +137,4 @@ _tangent.def_impl(_plain_tangent)
 _tangent.def_abstract_eval(_tangent_types)
 mlir.register_lowering(_tangent, mlir.lower_fun(_plain_tangent))
 ad.primitive_jvps[_tangent], ad.primitive_transposes[_tangent] = _tangent_jvp, _transpose_tangent
-batching.primitive_batchers[_tangent] = _tangent_batch
+batching.fancy_primitive_batchers[_tangent] = _tangent_batch

@@ -12,6 +12,7 @@ from fusednorm.kernels.fuse.reasons import Reason, Refusal
 from fusednorm.kernels.fuse.records import Outcome, Record
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.traffic import Launch
+from fusednorm.kernels.ir.spec import XLA_SCOPE
 from fusednorm.kernels.report.listing.tagging import Tagged
 
 
@@ -19,7 +20,7 @@ class Fate(NamedTuple):
     """What became of a norm's forward, or of its backward."""
 
     outcome: Outcome
-    reason: str = ""  # Why it is not merged whole.
+    reason: str = ""  # Why it is not merged whole, or why a layer's kernel lacks a neighbour.
     neighbours: tuple[str, ...] = ()
 
 
@@ -64,6 +65,8 @@ class Fates:
         self._present = _tags_by_direction([node for launch in launches for node in launch.nodes])
         kernels = [node for launch in launches if launch.backend for node in launch.nodes]
         self._in_a_layers_kernel = _tags_by_direction([node for node in kernels if node.opcode == "custom-call"])
+        forced = (each.nodes for each in launches if any(XLA_SCOPE in node.op_name for node in each.nodes))
+        self._in_a_forced_kernel = _tags_by_direction([node for nodes in forced for node in nodes])
 
     def of(self, norm: Tagged, direction: str) -> Fate | None:
         """None for a backward that the program does not have."""
@@ -71,17 +74,16 @@ class Fates:
         found = [record for record in self._records if any((record.direction, tag) in own for tag in record.tags)]
         merged = {tag for record in found for tag in record.merged_tags}
         words = tuple(word for word in norm.neighbours if any(f"{tag}_{word}" in merged for tag in norm.tags))
+        # A part that only gains nothing says less than one that is blocked.
+        blocks = [r.refusal for r in found if r.refusal and r.refusal.reason not in (Reason.NO_GAIN, Reason.OWN_KERNEL)]
         outcomes = {record.outcome for record in found}
         if own & self._in_a_layers_kernel or outcomes == {Outcome.MERGED} or any(r.kind == "norm" for r in found):
-            return Fate(Outcome.MERGED, "", words)
-        if found:
-            # A part that only gains nothing says less than one that is blocked.
-            refusals = sorted(filter(None, (r.refusal for r in found)), key=lambda each: each.reason is Reason.NO_GAIN)
-            return Fate(Outcome.LEFT if outcomes == {Outcome.LEFT} else Outcome.PARTLY, str(refusals[0]), words)
-        if direction == "backward" and not own & self._present:
+            return Fate(Outcome.MERGED, next((str(each) for each in blocks if "neighbour" in each.detail), ""), words)
+        if not found and direction == "backward" and not own & self._present:
             return None
-        reason = Reason.FORCED if norm.is_kept_for_xla else Reason.NO_REDUCTION if compat.HAS_HOOK else Reason.OLD_JAX
-        return Fate(Outcome.LEFT, str(Refusal(reason)))
+        absent = Reason.NO_REDUCTION if compat.HAS_HOOK else Reason.OLD_JAX
+        blocks.append(Refusal(Reason.FORCED if own & self._in_a_forced_kernel else Reason.NO_GAIN if found else absent))
+        return Fate(Outcome.LEFT if outcomes <= {Outcome.LEFT} else Outcome.PARTLY, str(blocks[0]), words)
 
 
 def _tags_by_direction(nodes: Sequence[Node]) -> set[tuple[str, str]]:

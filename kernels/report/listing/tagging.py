@@ -13,7 +13,6 @@ from jax.extend.core import jaxprs_in_params
 
 from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fuse.naming import TAG
-from fusednorm.kernels.ir.spec import XLA_SCOPE
 from fusednorm.kernels.report.listing import finding, names
 from fusednorm.kernels.report.listing.finding import Norm
 from fusednorm.kernels.report.listing.graph import Graph, Origin, Vertex
@@ -27,7 +26,6 @@ class Tagged(NamedTuple):
     dtype: np.dtype
     neighbours: tuple[str, ...]  # All that it might get. Each has a tag that is one of these, with its word after it.
     tags: tuple[str, ...]  # Its own, and that of its backward if that is traced already.
-    is_kept_for_xla: bool
 
 
 class _Within(NamedTuple):
@@ -36,14 +34,12 @@ class _Within(NamedTuple):
     path: tuple[str, ...] = ()
     lines: names.Lines = ()
     is_backward: bool = False
-    is_kept_for_xla: bool = False
 
     def and_then(self, jaxpr: Any, vertex: Vertex) -> "_Within":
         return _Within(
             (*self.path, *finding.path_of(vertex)),
             _lines(jaxpr, vertex) + self.lines,
             self.is_backward or jaxprs.is_backward(vertex.equation),
-            self.is_kept_for_xla or any(XLA_SCOPE in scope for scope in jaxprs.scopes_of(vertex.equation)),
         )
 
 
@@ -108,9 +104,7 @@ class Tagging:
                 self._backward_tags.setdefault(_traced_at(jaxpr, vertex), tag.replace(own, f"{own}b"))
         self._places.append(names.Place("/".join(at.path), at.lines))
         neighbours, both = tuple(dict.fromkeys(filter(None, words.values()))), tuple(dict.fromkeys((own, of_backward)))
-        self._norms.append(
-            Tagged("", norm.kind, norm.given_shape, norm.x.aval.dtype, neighbours, both, at.is_kept_for_xla)
-        )
+        self._norms.append(Tagged("", norm.kind, norm.given_shape, norm.x.aval.dtype, neighbours, both))
         return tags
 
 

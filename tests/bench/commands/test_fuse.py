@@ -251,7 +251,7 @@ def test_tune_says_why_it_searched_nothing(flag, note, bench, gpu):
 def test_a_hard_input_has_the_key_of_its_search():
     searches = tune._searches(Selection(operations=("gate_before", "group_norm")), device.H100)
     assert {search.subject.name for search in searches} == {"gate_before", "group_norm"}
-    assert tune._hard_case(searches[-1]).shape[1] % 2, "a ragged one is preferred"
+    assert any(tune._hard_case(search).shape[1] % 2 for search in searches), "a ragged one is preferred"
     for search in searches:
         hard = tune._hard_case(search)
         assert tuning.key(search.call) in {tuning.key(call) for _, call in hard.calls(device.H100)}

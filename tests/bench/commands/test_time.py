@@ -150,7 +150,7 @@ def test_flax_and_tokamax_are_given_the_same_operation(operation, dtypes, monkey
         )
 
     monkeypatch.setitem(sys.modules, "tokamax", types.SimpleNamespace(layer_norm=layer_norm))
-    ((_, case),) = Selection(((8, 32),), (operation,), ("float32",), **dtypes).workloads()
+    (case,) = (each.case for each in Selection(((8, 32),), (operation,), ("float32",), **dtypes).workloads())
     inputs = periodic.Inputs(case)
     operands = shapes.operands(contestants.with_vectors(case, inputs.on_device()))
     for forward in (contestants.flax_forward(case), contestants.tokamax_forward(case)):
@@ -245,7 +245,7 @@ def test_the_cpu_times_the_fallback_and_its_growth_but_never_the_interpreter(ben
 def test_built_in_workloads():
     on_gpu = time_norms.workloads(Selection(), machine.Machine("", device.H100))
     assert dict(on_gpu) == shapes.WORKLOADS
-    on_cpu = [case for _, case in time_norms.workloads(Selection(), machine.cpu())]
+    on_cpu = [each.case for each in time_norms.workloads(Selection(), machine.cpu())]
     sizes = {(selection.operation(case), case.dtype, selection.rows(case)) for case in on_cpu}
     grown = {(operation, dtype) for operation, dtype, rows in sizes if (operation, dtype, 10 * rows) in sizes}
     assert grown == {
@@ -255,7 +255,7 @@ def test_built_in_workloads():
 
 @pytest.mark.parametrize("operation", selection.NORMS)
 def test_every_operation_can_be_chosen_with_or_without_a_shape(operation):
-    assert {selection.operation(case) for _, case in Selection(operations=(operation,)).workloads()} == {operation}
+    assert {selection.operation(each.case) for each in Selection(operations=(operation,)).workloads()} == {operation}
     (workload,) = Selection(((6, 10),), (operation,), ("float16",)).workloads()
     assert str(workload) == f"{operation} 6x10 float16"
     assert shapes.structs(workload.case)["x"].dtype == jnp.float16
@@ -263,7 +263,7 @@ def test_every_operation_can_be_chosen_with_or_without_a_shape(operation):
 
 def test_a_residual_dtype_chooses_the_operations_and_the_cases_that_have_one():
     chosen = flags.selected(flags.parse(["check", "--residual-dtype", "f32"]))
-    assert {(case.residual, case.total_dtype) for _, case in chosen.workloads()} == {("float32", "float32")}
+    assert {(each.case.residual, each.case.total_dtype) for each in chosen.workloads()} == {("float32", "float32")}
     assert {label.split(":")[0] for label, case in cases.all_cases().items() if chosen.admits(case)} >= {
         "f32 residual stream"
     }

@@ -77,7 +77,7 @@ def test_a_row_that_is_split_over_devices_gains_on_each_side_of_its_sum():
     place = NEIGHBOURHOODS["gelu_after"]
     arguments = [
         t.update(sharding=jax.NamedSharding(mesh, jax.P(*[None] * (t.ndim - 1), "model")))
-        for t in place.types(16384, 8192).values()
+        for t in place.types_at((16384, 8192)).values()
     ]
     before, after = support.counts(lambda wrap: training(wrap(place.function)), arguments, arguments[0])
     assert after.bytes < 0.8 * before.bytes

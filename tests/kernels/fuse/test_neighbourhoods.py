@@ -1,12 +1,13 @@
 """The neighbourhoods of real models in bf16: interpreted, as machine code, and counted for an H100."""
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 import pytest
 
 import fusednorm
-from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, training_step
+from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, as_forward
+from fusednorm.bench.workloads.shapes import training_step
+from fusednorm.bench.workloads.sites import Site
 from fusednorm.kernels import offline
 from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.planning import noted
@@ -15,7 +16,7 @@ from fusednorm.kernels.fuse.decisions import Build
 from fusednorm.kernels.hlo import traffic
 from tests import machine_code
 from tests.backends import TRITON_KERNELS, over
-from tests.functions import merged, normal
+from tests.functions import merged
 from tests.kernels.fuse.support import MARKS, SMALL_GPU, merged_names, tiers
 
 pytestmark = MARKS
@@ -30,11 +31,9 @@ MOST = {"qkv_slices": 1.57}
 
 def failures(name, rows, width, run):
     """`run` gives the results of a training step of that function, for some arrays."""
-    place = NEIGHBOURHOODS[name]
-    inputs = place.inputs(place.types(rows, width))
-    outputs = jax.eval_shape(place.function, **inputs)
-    cotangents = jax.tree.map(lambda y: normal(*y.shape, seed=1, dtype=y.dtype), outputs)
-    errors = place.errors(run(training_step(place.function), inputs, cotangents), inputs, cotangents)
+    site = Site(name, (rows, width))
+    inputs = site.inputs()
+    errors = inputs.errors(run(training_step(site.unfused()), inputs.on_device()))
     return {key: error for key, error in errors.items() if not error.ok}
 
 
@@ -62,7 +61,7 @@ def check_against_the_least(name, shape, function=None):
     place = NEIGHBOURHOODS[name]
     types, fused = place.types_at(shape), fusednorm.fuse(function or place.function)
     forward = offline.compile_for(lambda arguments: fused(**arguments), types)
-    step = offline.compile_for(training_step(fused), types, jax.eval_shape(place.function, **types))
+    step = offline.compile_for(training_step(as_forward(fused)), Site(name, shape).structs())
     least = place.least_bytes(types)
     assert traffic.count(forward).bytes <= 1.06 * least["forward"]
     assert traffic.count(step).bytes <= MOST.get(name, 1.06) * least["training"]

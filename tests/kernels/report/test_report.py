@@ -273,3 +273,20 @@ def test_a_kernel_that_fails_to_compile_is_an_error(monkeypatch):
     monkeypatch.setattr("fusednorm.kernels.backends.triton.toolchain.launch_on_gpu", None)
     with pytest.raises(offline.NoGpuCompilerError, match=r"must compile the kernels.*TypeError"):
         report(norm, X.update(shape=(8192, 1000)))  # That no other test has compiled.
+
+
+@SLOW
+@NEEDS_THE_PASS
+def test_a_layer_says_what_keeps_its_neighbour_out():
+    found = report(lambda x: jnp.sin(layer_norm(x)), X)
+    assert found.norms[0].inference.outcome == "merged" and "in a neighbour: sine" in found.norms[0].inference.reason
+    assert {cost.operation for cost in found.inference.costliest} == {"fusednorm_layer_norm_forward", "sin"}
+    assert "optimization_barrier" not in {cost.operation for cost in found.training.costliest}
+
+
+@SLOW
+@NEEDS_THE_PASS
+def test_the_environment_forces_xla(monkeypatch):
+    monkeypatch.setenv("FUSEDNORM_IMPLEMENTATION", "xla")
+    (found,) = report(norm, X).norms
+    assert {found.inference, found.forward, found.backward} == {("left", Reason.FORCED.value, ())}

@@ -16,7 +16,7 @@ from fusednorm.kernels import backends
 from fusednorm.kernels.backends.planning import splitting, tuning
 from fusednorm.kernels.backends.triton import passes
 from fusednorm.kernels.ir import device
-from tests import machine_code
+from tests import machine_code, one_case
 from tests.backends import GENERAL, TRITON, TRITON_KERNELS, over
 from tests.functions import run_on_kernels
 from tests.kernels.fuse.support import tiers
@@ -176,4 +176,4 @@ def test_every_candidate_plan_is_right(kind):
     call = shapes.calls(case, device.INTERPRETED)[kind]
     for plan in backends.candidate_plans("triton", call):
         with tuning.trying(call, "triton", plan):
-            assert not failures(case, accuracy.run(case, **TRITON)), plan
+            assert not failures(case, one_case.run(case, **TRITON)), plan

@@ -136,8 +136,8 @@ for name in ("jacrev", "gradient of an ensemble", "vmap over x's second axis", "
 @pytest.mark.parametrize("transform", UNUSUAL_CALLS.values(), ids=UNUSUAL_CALLS)
 def test_broadcast_operands_and_subsets_of_gradients_compile(transform):
     function = transform(lambda *args: layer_norm(*args, implementation="pallas"))
-    found = traffic.count(offline.compile_for(function, *arguments(128)))
-    assert set(found.kernels) == {"pallas"} and not found.loops
+    compiled = offline.compile_for(function, *arguments(128))
+    assert set(traffic.count(compiled).kernels) == {"pallas"} and " while(" not in compiled.as_text()
 
 
 @slow

@@ -19,6 +19,7 @@ from fusednorm.kernels.backends.pallas import launches as launch
 from fusednorm.kernels.backends.pallas import plans, tiles
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.ir import device
+from tests import one_case
 from tests.backends import PALLAS
 from tests.covers import side_by_side
 from tests.transforms import NORMS, TRANSFORMS, arguments, assert_close
@@ -57,7 +58,7 @@ def offset(by):
     ids=str,
 )
 def test_meets_the_bounds(case):
-    assert not accuracy.failures(case, **PALLAS)
+    assert not one_case.failures(case, **PALLAS)
 
 
 @slow
@@ -113,7 +114,7 @@ def test_every_candidate_plan_is_right():
     forward, backward = calls = shapes.calls(case, device.INTERPRETED).values()
     for first, second in side_by_side(*(backends.candidate_plans("pallas", call) for call in calls)):
         with tuning.trying(forward, "pallas", first), tuning.trying(backward, "pallas", second):
-            assert not accuracy.failures(case, **PALLAS), (first, second)
+            assert not one_case.failures(case, **PALLAS), (first, second)
 
 
 @slow
@@ -165,8 +166,8 @@ def test_a_race_is_an_error_and_the_next_kernel_still_runs():
     schedule = plans.schedule(shapes.calls(REFILLED, device.INTERPRETED)["backward"])
     assert 0 < schedule.stages < schedule.most_tiles
     with broken(plgpu, "commit_smem", lambda: None), pytest.raises(Exception, match="RACE DETECTED"):
-        accuracy.run(REFILLED, **PALLAS)
-    assert not accuracy.failures(REFILLED, **PALLAS)
+        one_case.run(REFILLED, **PALLAS)
+    assert not one_case.failures(REFILLED, **PALLAS)
 
 
 def test_an_access_out_of_bounds_is_an_error():
@@ -174,4 +175,4 @@ def test_an_access_out_of_bounds_is_an_error():
         return tiles.Rows(jnp.int32(1), None)
 
     with broken(tiles.Share, "rows", overhanging), pytest.raises(Exception, match="Out-of-bounds"):
-        accuracy.run(Case((2, 64), center=False), **PALLAS)
+        one_case.run(Case((2, 64), center=False), **PALLAS)

@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from fusednorm.bench import accuracy
 from fusednorm.bench.workloads import selection, shapes
 from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.triton import compiled_kernels, launches, plans, toolchain
 from fusednorm.kernels.ir.device import H100, INTERPRETED, L40S
+from tests import one_case
 from tests.backends import TRITON
 
 
@@ -62,7 +62,7 @@ def test_published_plans_compile_and_are_right():
     for kind, call in shapes.calls(case, INTERPRETED).items():
         for plan in plans._Planner(call).published():
             with tuning.trying(call, "triton", dataclasses.asdict(plan)):
-                assert not accuracy.failures(case, **TRITON), plan
+                assert not one_case.failures(case, **TRITON), plan
         call = call_of(kind, case.width, "add_layer_norm", L40S)  # It has the least shared memory.
         for plan in plans._Planner(call).published():
             with tuning.trying(call, "triton", dataclasses.asdict(plan)):

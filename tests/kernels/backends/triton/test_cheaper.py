@@ -16,7 +16,7 @@ from fusednorm.kernels.fuse.deciding import decide
 from fusednorm.kernels.fuse.decisions import Verdict
 from tests import machine_code
 from tests.compiling import folded
-from tests.functions import INTERPRETED, merged, normal, rms
+from tests.functions import INTERPRETED, merged, normal, rms, training
 from tests.kernels.fuse.support import MARKS
 from tests.machine_code import arithmetic
 
@@ -124,7 +124,7 @@ def flax(x, scale, size, centre):
 @pytest.mark.parametrize("function", [flax, two_pass])
 def test_a_hand_written_layer_norms_backward_exchanges_sums_at_most_twice(function):
     x, scale = normal(4, 256), normal(256)
-    lowered = offline.lower(functools.partial(step, fuse(function, implementation="triton")), x, scale, x, x, x)
+    lowered = offline.lower(training(fuse(function, implementation="triton")), (x, scale, x, x), x)
     kernels = decide(*hook.scheduled(lowered), lambda build: Verdict()).kernels
     assert 0 < max(len(cheaper.formula_of(kernel.build.call).exchanges) for kernel in kernels) <= 2
 

@@ -16,6 +16,7 @@ from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.triton import interpreter, launches, plans
 from fusednorm.kernels.backends.triton.memory import KernelFault, Memory
 from fusednorm.kernels.ir.device import H100, INTERPRETED
+from tests import one_case
 from tests.backends import TRITON
 from tests.covers import side_by_side
 
@@ -98,4 +99,4 @@ def test_every_candidate_plan_is_right(case):
     forward, backward = calls = shapes.calls(case, INTERPRETED).values()
     for first, second in side_by_side(*(backends.candidate_plans("triton", call) for call in calls)):
         with tuning.trying(forward, "triton", first), tuning.trying(backward, "triton", second):
-            assert not accuracy.failures(case, **TRITON), (first, second)
+            assert not one_case.failures(case, **TRITON), (first, second)

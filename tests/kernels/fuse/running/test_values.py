@@ -370,3 +370,38 @@ def test_the_source_can_be_printed_and_reads_like_its_formula(caplog):
 def test_functions_that_differ_only_in_an_array_that_they_close_over(backend):
     for scale in (normal(32, seed=1), jnp.asarray(normal(32, seed=2)), normal(32, seed=3)):
         assert_close(fuse(lambda x, scale=scale: rms(x, scale), **backend)(X), rms(X, scale))
+
+
+ROWS, WIDE, SQUARE = normal(8, 16), normal(8, 1024), normal(64, 64)
+BESIDE_A_NORM = {
+    "a complex factor": (lambda a: (a @ a) * (2 + 1j), (SQUARE + 1j * SQUARE.T).astype(np.complex64)),
+    "top_k": (lambda a: lax.top_k(a, 4), WIDE),
+    "a long sort": (jnp.sort, normal(2**15)),
+    "4-bit weights": (lambda a: a.astype(jnp.float32) * 2, np.arange(-8, 8).astype(jnp.int4)),
+}
+
+
+@pytest.mark.parametrize("name", tiers(BESIDE_A_NORM, quick=["a complex factor"]))
+def test_the_rest_of_the_program_keeps_its_values(name):
+    function, given = BESIDE_A_NORM[name]
+    found, _ = merged(fuse(lambda a, x: (function(a), rms(x)), **INTERPRETED), given, ROWS)
+    for got, want in zip(jax.tree.leaves(found), jax.tree.leaves(function(given)), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-3)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, lambda f: lambda x: jax.jvp(f, (x,), (x,))], ids=["value", "jvp"])
+def test_an_eager_vmap_with_a_mean_over_its_axis(transform):
+    def function(x):
+        return rms(x - lax.pmean(x, "rows"))
+
+    got, want = (jax.vmap(transform(f), axis_name="rows")(ROWS) for f in (fuse(function, **INTERPRETED), function))
+    assert_close(got, want, floor=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: jax.new_ref(x)[...], "with the effect"), (jnp.linalg.inv, "which only a GPU has, at test_values.py")],
+)
+def test_what_the_cpu_cannot_run_is_an_error_before_it_starts(function, cause):
+    with pytest.raises(ValueError, match=cause):
+        jax.jit(fuse(lambda x: function(rms(x)), **INTERPRETED)).lower(SQUARE)
