@@ -14,6 +14,7 @@ from fusednorm.bench.output.results import title as title_of
 
 Cell = Callable[[Row], str]
 Parts = list[RenderableType | None]
+_STYLE: dict[str, Any] = {"box": box.SIMPLE_HEAD, "collapse_padding": True, "pad_edge": False}
 _LONGEST_LIST = 100  # Characters that name the rows skipped for one reason. Past it they are counted.
 
 
@@ -38,14 +39,7 @@ def _model(row: Row) -> str:
 
 def _table(title: str, rows: Iterable[Row], labels: dict[str, Cell], figures: dict[str, Cell]) -> Table | None:
     """A table of the rows, or None if there are none. It leaves out labels that repeat the line above's."""
-    table = Table(
-        title=title,
-        title_justify="left",
-        title_style="bold",
-        box=box.SIMPLE_HEAD,
-        collapse_padding=True,
-        pad_edge=False,
-    )
+    table = Table(title=title, title_justify="left", title_style="bold", **_STYLE)
     for heading in labels:
         table.add_column(heading, overflow="fold")
     for heading in figures:

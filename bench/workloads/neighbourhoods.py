@@ -236,11 +236,7 @@ def _group_norm(x: jax.Array, scale: jax.Array, bias: jax.Array, **backend: Any)
 _IMAGES = ((8, 128, 128, 320), (8, 64, 64, 640), (8, 32, 32, 1280), (1, 1024, 1024, 128))
 # A sample's group doesn't fit on an SM, so each way the activations are read twice.
 _on_images = functools.partial(
-    Neighbourhood,
-    forward_tensors=3,
-    backward_tensors=5,
-    small_shape=(2, 7, 11, 64),
-    width_multiple=GROUPS,
+    Neighbourhood, forward_tensors=3, backward_tensors=5, small_shape=(2, 7, 11, 64), width_multiple=GROUPS
 )
 NEIGHBOURHOODS = {
     place.function.__name__: place

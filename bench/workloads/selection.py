@@ -21,15 +21,8 @@ from fusednorm.kernels import backends
 from fusednorm.kernels.ir.device import INTERPRETED, Gpu
 from fusednorm.kernels.ir.spec import Call
 
-NORMS = (
-    "layer_norm",
-    "rms_norm",
-    "add_layer_norm",
-    "add_rms_norm",
-    "layer_norm_axis0",
-    "adaln_per_sample",
-    "adaln_per_token",
-)
+NORMS: tuple[str, ...] = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "layer_norm_axis0")
+NORMS += ("adaln_per_sample", "adaln_per_token")
 ALL_NEIGHBOURHOODS, ALL_QUANTIZERS, ALL_BLOCKS = "all_neighbourhoods", "all_quantizers", "all_blocks"
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 # (promote_stats, use_fast_variance)
@@ -209,14 +202,9 @@ class Selection:
         """The configs of the "block", the "stack" or "decode". With --shape they run only when named."""
         if model not in self.operations and (self.operations or self.shapes):
             return []
+        own = DTYPES if model == "decode" else ("float64",)  # A model is served with its weights in its own dtype.
         return [
-            # A model is served with its weights in its own dtype.
-            Config(
-                *size,
-                dtype,
-                self.param_dtype or (dtype if model == "decode" or dtype == "float64" else "float32"),
-                norm,
-            )
+            Config(*size, dtype, self.param_dtype or (dtype if dtype in own else "float32"), norm)
             for size in self.shapes or [shape]
             for dtype in self.dtypes or ["bfloat16"]
             for norm in ("layer_norm", "rms_norm")

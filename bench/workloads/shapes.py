@@ -5,12 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxprs_in_params
 
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.accuracy.case import COTANGENTS
 from fusednorm.kernels import backends
+from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Operand
 from fusednorm.kernels.ir.regions import plain_operand
@@ -133,12 +133,8 @@ def calls(case: Case, gpu: Gpu) -> dict[str, Call]:
 
 
 def calls_in(jaxpr: Any, gpu: Gpu) -> list[Call]:
-    found = []
-    for equation in jaxpr.eqns:
-        if equation.primitive.name.startswith("fusednorm_"):
-            found.append(equation.params["op"].call([var.aval for var in equation.invars], gpu))
-        found += [call for inner in jaxprs_in_params(equation.params) for call in calls_in(inner, gpu)]
-    return found
+    ours = (each for each in jaxprs.equations(jaxpr) if each.primitive.name.startswith("fusednorm_"))
+    return [each.params["op"].call([var.aval for var in each.invars], gpu) for each in ours]
 
 
 def refusal(backend: str, calls: Iterable[Call]) -> str | None:

@@ -92,11 +92,6 @@ def scopes_of(equation: JaxprEqn) -> list[str]:
     return _names(equation, "Scope")
 
 
-def transforms_of(equation: JaxprEqn) -> set[str]:
-    """Those that made it, such as "jvp"."""
-    return set(_names(equation, "Transform"))
-
-
 def user_frames(equation: JaxprEqn) -> Iterable[Any]:
     """Where it was traced, innermost first, without JAX's own files."""
     from jax._src.source_info_util import user_frames
@@ -105,7 +100,7 @@ def user_frames(equation: JaxprEqn) -> Iterable[Any]:
 
 
 def is_backward(equation: JaxprEqn) -> bool:
-    return "transpose" in transforms_of(equation)
+    return "transpose" in _names(equation, "Transform")
 
 
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:

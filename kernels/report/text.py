@@ -34,17 +34,12 @@ def norm_lines(norms: Sequence[FoundNorm]) -> list[str]:
             return "-"
         return f"{fate.outcome} [{reasons.setdefault(fate.reason, len(reasons) + 1)}]" if fate.reason else fate.outcome
 
-    rows = (
-        [
-            n.name,
-            n.kind,
-            f"{n.dtype}{list(n.shape)}",
-            ", ".join(n.neighbours) or "-",
-            *(cell(getattr(n, p)) for p in phases),
-        ]
-        for n in norms
-    )
-    table = _table([["Norm", "Count", "Kind", "Input", "Fused with", *map(str.title, phases)], *_folded(rows)])
+    def row(norm: FoundNorm) -> list[str]:
+        about = [norm.name, norm.kind, f"{norm.dtype}{list(norm.shape)}", ", ".join(norm.neighbours) or "-"]
+        return about + [cell(getattr(norm, phase)) for phase in phases]
+
+    headings = ["Norm", "Count", "Kind", "Input", "Fused with", *map(str.title, phases)]
+    table = _table([headings, *_folded(map(row, norms))])
     return [*table, *(f"[{number}] Because {reason}." for reason, number in reasons.items())]
 
 

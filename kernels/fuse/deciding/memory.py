@@ -6,7 +6,7 @@ from fusednorm.kernels.hlo import packing
 from fusednorm.kernels.hlo.liveness import Lives
 from fusednorm.kernels.hlo.ordering import Order
 from fusednorm.kernels.hlo.packing import in_place_within
-from fusednorm.kernels.hlo.program import Computation, Program, Type, leaves
+from fusednorm.kernels.hlo.program import Computation, Program
 from fusednorm.kernels.hlo.steps import Step, Steps
 
 _SLACK = 1.01  # On the bytes alive at once, for statistics, which may live a little longer.
@@ -17,8 +17,8 @@ _UNSEEN = 1.1  # For what the count misses, and for what merging may add.
 def needed_bytes(program: Program) -> float:
     """How much of the GPU's memory the program may need."""
     lives = (Lives(Order(Steps(*each)).steps) for each in program.launching().items())
-    shapes = (shape for node in program.entry.parameters for _, shape in leaves(node.message.shape))
-    return sum(Type.of(shape).device_bytes for shape in shapes) + _UNSEEN * sum(each.peak() for each in lives)
+    given = sum(each.device_bytes for node in program.entry.parameters for each in node.types)
+    return given + _UNSEEN * sum(each.peak() for each in lives)
 
 
 def most_temporary_bytes(entry: Computation) -> float:

@@ -19,18 +19,8 @@ from fusednorm.kernels.ir.spec import FORCED_SCOPE, SCOPE, XLA_SCOPE
 from fusednorm.kernels.ir.values import Value
 from fusednorm.kernels.walking import walk
 
-_MOVING = {
-    "parameter",
-    "bitcast",
-    "broadcast",
-    "transpose",
-    "copy",
-    "reshape",
-    "slice",
-    "reverse",
-    "concatenate",
-    "pad",
-}
+_MOVING = {"parameter", "bitcast", "reshape", "copy"}
+_MOVING |= {"broadcast", "transpose", "slice", "reverse", "concatenate", "pad"}
 _REDUCTIONS = {("add", 0): "sum", ("maximum", -math.inf): "max", ("minimum", math.inf): "min"}
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 

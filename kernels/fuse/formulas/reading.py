@@ -14,14 +14,7 @@ import numpy as np
 
 from fusednorm.kernels.backends.planning.geometry import strides_of
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds
-from fusednorm.kernels.fuse.formulas.addresses import (
-    Address,
-    Frame,
-    Map,
-    NeedsPiecesError,
-    dense_strides,
-    remapped,
-)
+from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, NeedsPiecesError, dense_strides, remapped
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.program import Node, Type
