@@ -301,5 +301,5 @@ def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path)
     page = "".join(f"<!-- {part} -->\n<!-- end -->" for part in ("neighbourhoods", "fused blocks", "stack"))
     script = runpy.run_path(str(DOCS / "results" / "update_page.py"))
     page = script["updated"](page, tmp_path / "results.json")
-    assert "| `two_passes` | 2x3x4x64 |" in page and f"| {fused['bytes_over_flax']:.3f}x, " in page
+    assert "| `two_passes` | 1x2x2x32 |" in page and f"| {fused['bytes_over_flax']:.3f}x, " in page
     assert "| - |" not in page and f"takes {stack['seconds']:.1f} s" in page
