@@ -244,7 +244,7 @@ def test_the_cpu_times_the_fallback_and_its_growth_but_never_the_interpreter(ben
 
 def test_built_in_workloads():
     on_gpu = time_norms.workloads(Selection(), machine.Machine("", device.H100))
-    assert dict(on_gpu) == shapes.WORKLOADS
+    assert {each.name: each.case for each in on_gpu} == shapes.WORKLOADS
     on_cpu = [each.case for each in time_norms.workloads(Selection(), machine.cpu())]
     sizes = {(selection.operation(case), case.dtype, selection.rows(case)) for case in on_cpu}
     grown = {(operation, dtype) for operation, dtype, rows in sizes if (operation, dtype, 10 * rows) in sizes}

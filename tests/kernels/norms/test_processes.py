@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from fusednorm.kernels import compat
 from tests import processes
 
 CACHED_STEP = """
@@ -133,5 +134,5 @@ def test_two_processes():
 def test_hosts_that_differ_compile_the_same_program(tmp_path):
     first, second = map(json.loads, in_two_processes(UNLIKE_HOSTS, tmp_path))
     assert [len(host.pop("warnings")) for host in (first, second)] == [1, 0]
-    assert first == second and first["kernels"] == 2
+    assert first == second and first["kernels"] == (2 if compat.HAS_HOOK else 1)
     assert first["plan"] is None and first["named plan"] and first["lowered"] != first["named lowered"]

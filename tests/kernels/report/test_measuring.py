@@ -46,10 +46,12 @@ def test_kernels_are_timed_and_compared(local, monkeypatch):
 
     monkeypatch.setattr(traced.Traced, "marked", interpreted)
     monkeypatch.setattr(measuring, "_ROUNDS", 1)
+    seconds = itertools.cycle([1e-3, 1e-3, 2e-3])  # To size the samples, and then for each version.
+    monkeypatch.setattr(measuring._Loop, "seconds", lambda *_: next(seconds))
     found = report(lambda x, scale, unused: jnp.tanh(rms(x, scale)), normal(4, 96), jnp.ones(96), jnp.ones(2, int))
     for measured in (found.inference.measured, found.training.measured):
         assert 0 < measured.difference < 1e-5 * measured.magnitude
-        assert 0 < measured.seconds_before < measured.seconds_after
+        assert (measured.seconds_before, measured.seconds_after) == (1e-3, 2e-3)
     assert "B200, and measured on it" in str(found) and "In training fuse loses: it takes" in str(found)
     assert len(re.findall(r"measured time .* ms.*\n +estimated time .* ms", str(found))) == 2
 

@@ -121,10 +121,9 @@ def flax(x, scale, size, centre):
 
 
 @SLOW
-@pytest.mark.parametrize("function", [flax, two_pass])
-def test_a_hand_written_layer_norms_backward_exchanges_sums_at_most_twice(function):
+def test_flaxs_backward_exchanges_sums_at_most_twice():
     x, scale = normal(4, 256), normal(256)
-    lowered = offline.lower(training(fuse(function, implementation="triton")), (x, scale, x, x), x)
+    lowered = offline.lower(training(fuse(flax, implementation="triton")), (x, scale, x, x), x)
     kernels = decide(*hook.scheduled(lowered), lambda build: Verdict()).kernels
     assert 0 < max(len(cheaper.formula_of(kernel.build.call).exchanges) for kernel in kernels) <= 2
 

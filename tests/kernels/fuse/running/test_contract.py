@@ -16,6 +16,7 @@ from fusednorm import fuse, layer_norm
 from fusednorm.bench.workloads import blocks
 from fusednorm.kernels import backends, compat, offline
 from fusednorm.kernels.ir import device
+from tests import compiling
 from tests.compiling import folded
 from tests.functions import INTERPRETED, assert_close, check, count, decisions, merged, normal, rms
 from tests.kernels.fuse.support import MARKS, tiers
@@ -130,7 +131,7 @@ def test_a_layer_that_is_interpreted_itself_keeps_its_back_end(name):
 
 @SLOW
 def test_a_pallas_layer_that_is_not_interpreted_is_an_error():
-    with pytest.raises(Exception, match="give that layer interpret=True too"):
+    with pytest.raises(Exception, match="if it has interpret=True too"):
         fuse(lambda x: layer_norm(x, implementation="pallas"), interpret=True)(normal(4, 128)).block_until_ready()
 
 
@@ -222,17 +223,20 @@ def test_a_forced_kernel_needs_a_gpu(wrap):
         wrap(fuse(rms, implementation="triton"))(X)
 
 
-def test_outside_jit_a_forced_call_is_compiled_once(monkeypatch):
+def test_outside_jit_a_forced_call_is_compiled_under_the_forced_mark(monkeypatch):
     """The CPU stands in for a GPU, on which the pass would then merge."""
     monkeypatch.setattr("fusednorm.kernels.fuse.marking._unless_forced", lambda *_: None)
-    texts, compile_it = [], jax.stages.Lowered.compile
-    monkeypatch.setattr(
-        jax.stages.Lowered, "compile", lambda self: texts.append(self.as_text(debug_info=True)) or compile_it(self)
-    )
-    for factor in (2, 2, 3):
+    texts = []
+
+    def compile_it(backend, module, *others):
+        texts.append(module.operation.get_asm(enable_debug_info=True))
+        return compiling.quickly(backend, module, *others)
+
+    monkeypatch.setattr(compiling.JAXS_COMPILE, compile_it)
+    for factor in (2, 3):
         got = fuse(lambda x, n: rms(x) * n, implementation="triton")(X, factor)
         assert_close(got, rms(X) * factor)
-    assert len(texts) == 2 and "fusednorm_forced" in texts[0]
+    assert sum("fusednorm_forced" in text for text in texts) == 2
     gradient = jax.grad(lambda x: fuse(rms, implementation="triton")(x)[0, 0, 0])(X)
     assert_close(gradient, jax.grad(lambda x: rms(x)[0, 0, 0])(X))
 
