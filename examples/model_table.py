@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import flax.linen as nn
 import jax
@@ -27,8 +28,8 @@ from fusednorm.kernels.report.text import change
 
 README = Path(__file__).parents[1] / "README.md"
 HEADER = (
-    "| Model | Training: estimated time | Training: bytes | Inference: estimated time | Inference: bytes |\n"
-    "|---|---|---|---|---|\n"
+    "| Model | `fuse`, training: estimated time | Bytes | `fuse`, inference: estimated time | Bytes "
+    "| The swap alone: bytes in training, and in inference |\n|---|---|---|---|---|---|\n"
 )
 BLOCKS = {
     "ln_mlp": "Dense, LayerNorm, GELU",
@@ -45,6 +46,7 @@ MAXTEXT = {
     "llama": "MaxText's Llama 3 8B, set up likewise",
     "llama-sequence": "MaxText's Llama 3 8B, with sequence parallelism",
 }
+WITH_OWN_NORMS = ("smollm2", "llama")
 Subject = tuple[Any, ...]  # A function and its arguments.
 
 
@@ -95,6 +97,18 @@ MODELS: dict[str, tuple[str, Callable[[], Subject]]] = {
 }
 
 
+def with_our_layers(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, as if it said `FusedLayerNorm` for `nn.LayerNorm`, and so on. Parameters keep their paths."""
+    names = ("LayerNorm", "RMSNorm", "GroupNorm")
+    layers: dict[str, Any] = {name: type(name, (getattr(fusednorm, f"Fused{name}"),), {}) for name in names}
+
+    def swapped(*arguments: Any) -> Any:
+        with mock.patch.multiple(nn, **layers):
+            return function(*arguments)
+
+    return swapped
+
+
 def report(name: str) -> Report:
     return fusednorm.report(*MODELS[name][1](), gpu="H100")
 
@@ -103,10 +117,22 @@ def _cells(before: dict[str, Any], after: dict[str, Any]) -> str:
     return " | ".join(change(before[figure], after[figure]) for figure in ("estimated_seconds", "bytes"))
 
 
+def swap_cell(name: str, found: Report) -> str:
+    """What our layers change with no `fuse`, in a model whose norms are Flax's."""
+    if name in WITH_OWN_NORMS:
+        return "|"
+    function, *arguments = MODELS[name][1]()
+    swapped = fusednorm.report(with_our_layers(function), *arguments, gpu="H100")
+    assert found.training and swapped.training
+    pairs = (found.training, swapped.training), (found.inference, swapped.inference)
+    return f"{', '.join(change(flax.before.bytes, ours.before.bytes) for flax, ours in pairs)} |"
+
+
 def row(name: str, found: Report) -> str:
+    """Its cells for `fuse`."""
     assert found.training is not None
     training, inference = (_cells(vars(each.before), vars(each.after)) for each in (found.training, found.inference))
-    return f"| {MODELS[name][0]} | {training} | {inference} |\n"
+    return f"| {MODELS[name][0]} | {training} | {inference} |"
 
 
 def maxtext_counts(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -118,13 +144,14 @@ def maxtext_counts(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def maxtext_row(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
-    return f"| {MAXTEXT[name]} | {_cells(before, after)} | | |\n"
+    return f"| {MAXTEXT[name]} | {_cells(before, after)} | | | |\n"
 
 
 def main() -> None:
     rows = [maxtext_row(name, *maxtext_counts(name)) for name in MAXTEXT]
     for name in MODELS:
-        rows.append(row(name, report(name)))
+        found = report(name)
+        rows.append(f"{row(name, found)} {swap_cell(name, found)}\n")
         print(rows[-1], end="", flush=True)
     table = re.compile(re.escape(HEADER) + r"(\|.*\n)*")
     README.write_text(table.sub(lambda _: HEADER + "".join(rows), README.read_text()))

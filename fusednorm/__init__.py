@@ -7,7 +7,7 @@ from fusednorm.flax_layers.fusing import fuse_norms
 from fusednorm.flax_layers.linen import FusedGroupNorm, FusedLayerNorm, FusedRMSNorm
 from fusednorm.kernels.api.functions import add_layer_norm, add_rms_norm, group_norm, layer_norm, rms_norm
 from fusednorm.kernels.api.fusing import fuse
-from fusednorm.kernels.api.reporting import eval_shape, report
+from fusednorm.kernels.api.reporting import eval_shape, report, tune
 
 __all__ = [
     "FusedGroupNorm",
@@ -23,6 +23,7 @@ __all__ = [
     "layer_norm",
     "report",
     "rms_norm",
+    "tune",
 ]
 
 # A pickled model names its functions and classes by their modules, so those that a release had stay importable.

@@ -6,7 +6,7 @@ import pytest
 
 from fusednorm.kernels.fuse import hook
 
-WARNING = "fuse left this program as it was"
+WARNING = "fusednorm merged nothing in this program"
 _report, _faults = hook.report_fault, []
 
 

@@ -13,7 +13,7 @@ from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import paths, twins
 from fusednorm.bench.output import results
 from fusednorm.bench.output.results import Row
-from fusednorm.bench.timing import measure, timers
+from fusednorm.bench.timing import measure
 from fusednorm.bench.timing.budget import OUT_OF_TIME, Budget
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
@@ -21,6 +21,7 @@ from fusednorm.bench.workloads import block_models, models, selection, shapes
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.models import FLAX, Config
 from fusednorm.bench.workloads.selection import Selection
+from fusednorm.kernels.tuner import timers
 
 CPU_SHAPE, CPU_DECODE_SHAPE = (256, 256), (1, 128)
 

@@ -5,12 +5,12 @@ from fusednorm.bench.commands.time_block import Job
 from fusednorm.bench.output import tables
 from fusednorm.bench.output.report import Report
 from fusednorm.bench.output.results import OURS, Row
-from fusednorm.bench.timing import timers
 from fusednorm.bench.timing.budget import Budget
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.workloads import models
 from fusednorm.bench.workloads.selection import Selection, Subject
 from fusednorm.bench.workloads.sites import Site
+from fusednorm.kernels.tuner import timers
 
 IMPLEMENTATIONS = (*OURS, "flax", *time_norms.PEERS)
 _MODEL_WEIGHT = 2  # Against a norm alone. XLA autotunes its matmuls.

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fusednorm.bench.timing import timers
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.device import Gpu
+from fusednorm.kernels.tuner import timers
 
 _PACKAGES = ("fusednorm", "jax", "jaxlib", "flax", "triton", "jax-triton", "tokamax", "torch", "liger-kernel")
 # JAX does not tell the size of L2. This is the largest of any GPU so far; an H100 has 50 MiB.

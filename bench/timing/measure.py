@@ -13,17 +13,14 @@ import jax.numpy as jnp
 
 from fusednorm.bench.output import results
 from fusednorm.bench.output.results import Row
-from fusednorm.bench.timing import timers
 from fusednorm.bench.timing.budget import Budget
 from fusednorm.bench.timing.machine import DeviceLostError, Machine
 from fusednorm.kernels.hlo import traffic
+from fusednorm.kernels.tuner import timers
 
 Key = TypeVar("Key", bound=Hashable)
 Outcomes = Iterator[tuple[str, dict[Any, Row]]]  # Of each phase, by contestant.
 
-# Kernels overlap in a CUDA graph, and under programmatic dependent launch, where one starts early and waits for the one
-# before. Their durations then add up to more than the time taken.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": "", "xla_gpu_enable_pdl": False}
 _MOST_CALLS = 32  # In a sample. Inputs too small to fill the rotation rely on the flush before it.
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 101
 _LONGEST_NAME = 80  # Of a kernel. PyTorch's mangled ones run to several lines.
@@ -54,7 +51,7 @@ def compile_later(
         failure: Future[jax.stages.Compiled] = Future()
         failure.set_exception(error)
         return failure
-    return pool.submit(lowered.compile, COMPILER_OPTIONS if for_timing else None)
+    return pool.submit(lowered.compile, timers.COMPILER_OPTIONS if for_timing else None)
 
 
 def copies(input_bytes: int, machine: Machine) -> int:

@@ -12,7 +12,6 @@ import numpy as np
 
 from fusednorm.bench.accuracy import Error, periodic, quantized, unfused
 from fusednorm.bench.output.results import Row, title
-from fusednorm.bench.timing import measure
 from fusednorm.bench.workloads import neighbourhoods, shapes
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
@@ -25,6 +24,7 @@ from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Arrays, Shape
 from fusednorm.kernels.ir.spec import Call
+from fusednorm.kernels.tuner import timers
 
 IMPLEMENTATIONS = ("triton", "default")  # `fuse` takes no other that makes a kernel.
 ONLY_TRITON = "fuse's kernels run only on Triton"
@@ -164,7 +164,7 @@ def _merged_calls(site: Site, place: Neighbourhood, gpu: Gpu) -> list[tuple[str,
         for phase in (phase for phase in place.phases if phase != "backward"):
             function, arguments = shapes.in_phase(phase, forward, values)
             if device.target_gpu() == gpu:
-                scheduled = hook.scheduled(jax.jit(function).lower(arguments), measure.COMPILER_OPTIONS)
+                scheduled = hook.scheduled(jax.jit(function).lower(arguments), timers.COMPILER_OPTIONS)
             else:  # The interpreter runs an H100's program.
                 absent = device.H100 if gpu == device.INTERPRETED else gpu
                 scheduled = hook.scheduled(offline.lower(function, arguments, gpu=absent))

@@ -129,7 +129,7 @@ def normalize(
         if reason := next((reason for reason, holds in beyond_primitives.items() if holds), None):
             backends.settle_for_reference(spec, f"the norm of {x.dtype}{list(x.shape)}", reason)
             kept = None if mask is None else array_types.shard_like(activations, validation.mask(mask, x.shape))
-            evaluate = marking.kept_if_forced(reference.evaluate, spec)
+            evaluate = marking.without_a_primitive(reference.evaluate, spec)
             values = evaluate(op, *aligned.values(), row=reference.Row(kept, axis_name, axis_index_groups))
             outputs = {result.name: value for result, value in zip(results, values, strict=True)}
         else:

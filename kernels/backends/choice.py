@@ -42,7 +42,9 @@ def to_any_kernel(call: Call) -> Objection | None:
 def _measured_fastest(call: Call) -> str | None:
     """The back end that won in tuning, unless the plan that it won with is no longer valid."""
     name = tuning.tuned_backend(call)
-    if name is None or tuning.tuned_plan(name, call) is None or backends.load(name).refusal(call):
+    if name not in backends.BACKENDS:
+        return None
+    if tuning.tuned_plan(name, call) is None or backends.load(name).refusal(call):
         return name
     return name if tuning.valid_plan(name, call, backends.load(name).candidates(call)) else None
 

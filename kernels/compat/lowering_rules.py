@@ -74,6 +74,14 @@ def payload(lowered: jax.stages.Lowered) -> bytes:
     return found[0].value_bytes
 
 
+def payload_in(config: bytes) -> bytes:
+    """The same, from the call's configuration in XLA's program. Before jax-triton 0.4 that was the payload itself."""
+    if not config.startswith(b"{"):
+        return config
+    with mlir.ir.Context():
+        return mlir.ir.StringAttr(mlir.ir.DictAttr(mlir.ir.Attribute.parse(config.decode()))["opaque"]).value_bytes
+
+
 def bare_type(array: Any) -> jax.core.ShapedArray:
     return jax.core.ShapedArray(array.shape, array.dtype)
 
@@ -107,6 +115,11 @@ def annotate(call: Any, name: str, text: str) -> None:
     key, notes = "mhlo.frontend_attributes", {name: mlir.ir.StringAttr.get(text, call.context)}
     others = {note.name: note.attr for note in call.attributes[key]} if key in call.attributes else {}
     call.attributes[key] = mlir.ir.DictAttr.get(others | notes, call.context)
+
+
+def has_note(lowered: jax.stages.Lowered, name: str) -> bool:
+    attributes, key = lowered.compiler_ir().operation.attributes, "mhlo.frontend_attributes"  # type: ignore[union-attr]
+    return key in attributes and name in attributes[key]
 
 
 def leave_in_key(text: str) -> None:

@@ -12,7 +12,7 @@ from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.hlo.editing import Editor, Rewrite
 from fusednorm.kernels.hlo.program import TUPLE, Node, Program, Type
 from fusednorm.kernels.hlo.steps import VIEWS
-from fusednorm.kernels.hlo.traffic import BYTES_NOTE
+from fusednorm.kernels.hlo.traffic import BYTES_NOTE, LAUNCH_NOTE
 from fusednorm.kernels.ir.operands import Operand
 
 Calls = Callable[[Build], Sequence[Any]]  # Gives a custom call for each launch, with no operands, name or shape as yet.
@@ -30,7 +30,7 @@ def apply(program: Program, decisions: Decisions, calls_of: Calls = compiling.ca
 
 def _type_of(operand: Operand, output: Output | None) -> Type:
     """The type of one of a launch's results. With no `output`, only the kernel's next launch reads it."""
-    if output is None:
+    if output is None or output.is_refitted:
         return Type(operand.dtype, operand.stored_shape, tuple(range(len(operand.stored_shape))))
     if output.partial is None:
         return output.type
@@ -86,6 +86,10 @@ class _Writer:
 
     def _merged(self, kernel: Kernel) -> list[Any]:
         ids, launched = {name: node.message.id for name, node in kernel.inputs.items()}, []
+        for name, (place, given) in kernel.starts.items():
+            fusion = self._rewrite.editor.start_of_a_slice(place, list(given))
+            launched.append(self._rewrite.add(fusion, (ids[each] for each in given.values()), "start_of_a_slice"))
+            ids[name] = fusion.id
         calls = self._calls_of(kernel.build)
         for launch, template, moved in zip(kernel.build.launches, calls, kernel.moved_bytes, strict=True):
             outputs = [kernel.outputs.get(operand.name) for operand in launch.outputs]
@@ -101,7 +105,7 @@ class _Writer:
                     operands[index] = self._rewrite.view("bitcast", operands[index], types[k].message())
                     call.aliases.add(output_index=[k], operand=index)
             messages.annotate(call, BYTES_NOTE, str(moved))
-            messages.annotate(call, noted.KEY, noted.note_of(launch))
+            messages.annotate(call, LAUNCH_NOTE, noted.note_of(launch))
             call.metadata.CopyFrom(kernel.subject.message.metadata)
             call.metadata.op_name = naming.without_tags(call.metadata.op_name)
             launched.append(self._rewrite.add(call, operands, launch.name))
@@ -116,6 +120,10 @@ class _Writer:
                 fusion = messages.Instruction(opcode="fusion", shape=output.type.message(), metadata=call.metadata)
                 operands = self._to_finish(fusion, partial, new_id, of_type)
                 launched.append(self._rewrite.add(fusion, operands, "sum_of_slabs"))
+                new_id = fusion.id
+            elif output.is_refitted:
+                fusion = self._rewrite.editor.refitted_sums(of_type, output.type, self._schedule.computation)
+                launched.append(self._rewrite.add(fusion, [new_id], "refitted_sums"))
                 new_id = fusion.id
             self._rewrite.stand_in(output.origin, output.place, new_id)
         return launched

@@ -69,6 +69,14 @@ class Output(NamedTuple):
     type: Type
     overwrites: str | None = None  # The input whose memory it takes.
     partial: Partial | None = None
+    is_refitted: bool = False  # It is a layer's partial sums, of which our kernel leaves another number.
+
+
+class Start(NamedTuple):
+    """Where a dynamic slice starts, which a tiny kernel of XLA's is to work out just before ours."""
+
+    place: Node  # In one of the fusions that ours replaces.
+    inputs: Mapping[Node, str]  # For each of that fusion's parameters that it needs, the name among the kernel's.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,6 +87,7 @@ class Kernel:
     outputs: Mapping[str, Output]
     moved_bytes: tuple[int, ...]  # By each launch.
     subject: Node  # A profile gives the kernel this instruction's name and line.
+    starts: Mapping[str, Start] = dataclasses.field(default_factory=dict)  # By the names of the call's operands.
 
     def __repr__(self) -> str:
         return self.build.launches[-1].name
@@ -106,6 +115,7 @@ class Decisions:
     target: Target
     records: tuple[Record, ...]  # One for each reduction under `fuse`.
     schedules: tuple[Schedule, ...]
+    joins: tuple[Node, ...] = ()  # Kernels that join arrays, and that a group could take only part by part.
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -6,6 +6,7 @@ import os
 import threading
 import uuid
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from fusednorm.kernels.backends.triton import support
 from fusednorm.kernels.compat import compiler, lowering_rules
 from fusednorm.kernels.fuse import profiles, records
 from fusednorm.kernels.fuse.applying import apply
-from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.deciding import decide_with_joins
 from fusednorm.kernels.fuse.decisions import Target
 from fusednorm.kernels.fuse.verifying import verify
 from fusednorm.kernels.hlo import messages
@@ -30,7 +31,8 @@ _DEFAULT_FRACTION = 0.75  # Of a GPU's memory, that JAX takes.
 _OLDEST_FOR_TRITON = 80
 _lock = threading.Lock()
 _targets: dict[str, Target] = {}
-_awaited: dict[str, list[tuple[Program, Target]]] = {}  # By ticket: where `scheduled` waits for its program.
+Change = Callable[[Program, Target], bytes]
+_changes: dict[str, Change] = {}  # By ticket.
 _spoiled: set[bytes] = set()  # The fingerprints of the programs whose last compilation met a fault.
 
 
@@ -51,7 +53,7 @@ def stamp(found: Any, spec: Spec) -> str:
     Only now is the hook registered: that starts JAX's back ends, which must wait for `jax.distributed`.
     """
     gpu = device.planned_for(found)
-    spec = dataclasses.replace(spec, implementation=None, interpret=False)  # A program has one stamp for all its marks.
+    spec = Spec((), preferred=spec.preferred, sm_margin=spec.sm_margin)  # A program has one stamp for all its marks.
     target = Target(gpu, _memory_bytes(found), spec, tuning.trials())
     parts = gpu, target.memory_bytes, dataclasses.astuple(spec), tuning.fingerprint(gpu), tuning.code_version()
     text = hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
@@ -66,24 +68,38 @@ def stamp(found: Any, spec: Spec) -> str:
     return text
 
 
-def scheduled(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> tuple[Program, Target]:
-    """What the pass would be given for a program under `fuse`. XLA stops there, so no cache can stand in for it."""
+def compiled_through(
+    lowered: jax.stages.Lowered, change: Change, options: dict[str, Any] | None = None
+) -> jax.stages.Compiled:
+    """Compiles a stamped program with `change` in place of the pass. No cache can stand in for that."""
     ticket, module = uuid.uuid4().hex, lowered.compiler_ir()
-    found = _awaited[ticket] = []
+    _changes[ticket] = change
     lowering_rules.annotate(module.operation, _TICKET, ticket)  # type: ignore[union-attr]
     try:
-        lowered.compile(options)
+        return lowered.compile(options)
+    finally:
+        del _changes[ticket]
+
+
+def scheduled(lowered: jax.stages.Lowered, options: dict[str, Any] | None = None) -> tuple[Program, Target]:
+    """What the pass would be given for a stamped program. XLA stops there."""
+    found = []
+
+    def stop(program: Program, target: Target) -> bytes:
+        found.append((program, target))
+        raise InterruptedError("fusednorm needs only the schedule")
+
+    try:
+        compiled_through(lowered, stop, options)
     except jax.errors.JaxRuntimeError:
         if not found:
             raise
-    finally:
-        del _awaited[ticket]
     return found[0]
 
 
 def run_pass(program: Program, target: Target) -> bytes | None:
-    """The merged program, or None if nothing under `fuse` has a reduction."""
-    decisions = decide(program, target)
+    """The merged program, or None if it has no layer of ours and no reduction under `fuse`."""
+    program, decisions = decide_with_joins(program, target)
     verify(program, decisions)
     records.log(program, decisions.records)
     return apply(program, decisions) if decisions.records else None
@@ -95,9 +111,8 @@ def _transformed(serialized: bytes) -> bytes | None:
     program = Program(serialized)
     if (target := _targets.get(messages.attribute(program.message, STAMP) or "")) is None:
         return None
-    if (waiting := _awaited.get(messages.attribute(program.message, _TICKET) or "")) is not None:
-        waiting.append((program, target))
-        raise InterruptedError("fusednorm needs only the schedule")
+    if change := _changes.get(messages.attribute(program.message, _TICKET) or ""):
+        return change(program, target)
     try:
         # With a broken installation the pass raises nothing and merges nothing. An old GPU is in the stamp.
         is_broken = target.gpu.compute_capability >= _OLDEST_FOR_TRITON and support.fault_on(target.gpu)
@@ -126,7 +141,8 @@ def _note_outcome(module: Any, is_spoiled: bool) -> None:
 def report_fault(error: Exception) -> None:
     """Logs and warns that the pass raised."""
     logger.info("fuse: the pass failed", exc_info=error)
-    message = f"fuse left this program as it was, because of a fault: {type(error).__name__}: {str(error)[-300:]}"
+    fault = f"{type(error).__name__}: {str(error)[-300:]}"
+    message = f"fusednorm merged nothing in this program, because of a fault: {fault}"
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=1)
     except Warning:  # Warnings are errors here, and one that crossed XLA would stop the compilation.

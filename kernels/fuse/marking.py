@@ -20,7 +20,7 @@ from fusednorm.kernels.backends import choice
 from fusednorm.kernels.backends.triton import support
 from fusednorm.kernels.compat import jaxprs, lowering_rules
 from fusednorm.kernels.ir import device
-from fusednorm.kernels.ir.spec import FORCED_SCOPE, SCOPE, XLA_SCOPE, Spec
+from fusednorm.kernels.ir.spec import FORCED_SCOPE, LAYER_SCOPE, SCOPE, XLA_SCOPE, Spec
 
 _NOT_EXPORTED = (
     "jax.export leaves fuse({}) unfused: an exported program holds no kernels of ours, so that it runs without "
@@ -31,6 +31,7 @@ _NOT_EXPORTED = (
 class _Mark(NamedTuple):
     spec: Spec
     function: str
+    scope: str
 
 
 def _lower_elsewhere(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Sequence[Any]:
@@ -44,10 +45,10 @@ def _unless_forced(mark: _Mark, obstacle: str | None) -> None:
 
 
 def _lower_for_cuda(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Sequence[Any]:
-    module, wants_xla = ctx.module_context.module.operation, choice.wants_xla(mark.spec)
+    module, is_fused = ctx.module_context.module.operation, mark.scope.endswith(SCOPE)
     if lowering_rules.is_export(ctx):
         _unless_forced(mark, "an exported program can't hold kernels")
-        if not wants_xla:
+        if is_fused:
             warnings.warn(_NOT_EXPORTED.format(mark.function), RuntimeWarning, stacklevel=1)
         return [x]
     if (found := device.target(lowering_rules.client(ctx))) is None:
@@ -56,14 +57,20 @@ def _lower_for_cuda(ctx: mlir.LoweringRuleContext, x: Any, *, mark: _Mark) -> Se
     if mark.spec.needs_kernel:
         _unless_forced(mark, support.fault_on(device.planned_for(found)))
     # So that two programs that differ only in what is marked, or in where a mark ends, get different keys.
-    digest = hashlib.sha256(repr((mark.function, _scope(mark.spec))).encode()).hexdigest()
+    digest = hashlib.sha256(repr((mark.function, mark.scope)).encode()).hexdigest()
     lowering_rules.annotate(module, f"fusednorm_mark_{digest[:12]}", "")
     lowering_rules.leave_in_key(digest)
-    if not wants_xla:
+    if is_fused or mark.scope == LAYER_SCOPE:
+        stamp_lowering(ctx, mark.spec)
+    return [x]
+
+
+def stamp_lowering(ctx: mlir.LoweringRuleContext, spec: Spec) -> None:
+    """Stamps the program that is being lowered for CUDA, if the pass can run on it."""
+    if compat.HAS_HOOK and not lowering_rules.is_export(ctx) and (found := device.target(lowering_rules.client(ctx))):
         from fusednorm.kernels.fuse import hook  # Late, as only a GPU needs the pass.
 
-        lowering_rules.annotate(module, hook.STAMP, hook.stamp(found, mark.spec))
-    return [x]
+        lowering_rules.annotate(ctx.module_context.module.operation, hook.STAMP, hook.stamp(found, spec))
 
 
 def _identity(name: str) -> Primitive:
@@ -102,7 +109,7 @@ def _scope(spec: Spec) -> str:
 
 def stamp(function: Callable[..., Any], spec: Spec) -> bool:
     """Stamps the program that is being traced, and says whether there is one, as there is under `jit`."""
-    return isinstance(_stamp.bind(False, mark=_Mark(spec, name_of(function))), jax.core.Tracer)
+    return isinstance(_stamp.bind(False, mark=_Mark(spec, name_of(function), _scope(spec))), jax.core.Tracer)
 
 
 def _stamped(result: Any, mark: _Mark, done: dict[int, Any]) -> Any:
@@ -121,33 +128,38 @@ def _stamped(result: Any, mark: _Mark, done: dict[int, Any]) -> Any:
 
 
 def scope_of_norm(name: str, spec: Spec) -> str:
-    """The scope for a norm of ours. If it forces XLA, that keeps the pass out of it and its derivatives."""
+    """The scope for a norm of ours, which lets the pass into it and its derivatives, or keeps it out."""
+    if spec.may_merge:
+        return f"{LAYER_SCOPE}/{name}"
     return f"{XLA_SCOPE}/{name}" if spec.implementation == "xla" else name
 
 
-def kept_if_forced(evaluate: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
-    """`evaluate`, under the mark for XLA if that is forced. A norm with no primitive has nothing else to show that."""
-    if spec.implementation != "xla":
+def without_a_primitive(evaluate: Callable[..., Any], spec: Spec) -> Callable[..., Any]:
+    """`evaluate`, which is a layer's norm, with the mark that the lowering of a primitive would leave."""
+    if spec.implementation != "xla" and not spec.may_merge:
         return evaluate
-    return lambda *args, **kwargs: call(evaluate, args, kwargs, spec)
+    scope = LAYER_SCOPE if spec.may_merge else XLA_SCOPE
+    return lambda *args, **kwargs: call(evaluate, args, kwargs, spec, scope)
 
 
-def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], spec: Spec) -> Any:
-    """The function's result, worked out under the mark. The caller has called `stamp`."""
-    with jax.named_scope(_scope(spec)):
+def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], spec: Spec, scope: str = "") -> Any:
+    """The function's result, worked out under the mark, or under that scope. The caller has called `stamp`."""
+    mark = _Mark(spec, name_of(function), scope or _scope(spec))
+    with jax.named_scope(mark.scope):
         result = function(*args, **kwargs)
     given = {id(each): each for each in (*args, *kwargs.values())}
     with contextlib.suppress(TypeError, ValueError):  # Nothing says that the arguments are pytrees.
         given |= {id(leaf): leaf for leaf in jax.tree.leaves((args, kwargs))}
-    return _stamped(result, _Mark(spec, name_of(function)), given)
+    return _stamped(result, mark, given)
 
 
-def marked(jaxpr: Any, spec: Spec, name: str = "fn") -> Callable[..., list[jax.Array]]:
-    """A function of the jaxpr's inputs that stamps its program, and runs the jaxpr under the mark."""
+def marked(jaxpr: Any, spec: Spec, name: str = "fn", scope: str = "") -> Callable[..., list[jax.Array]]:
+    """A function of the jaxpr's inputs that stamps its program, and runs the jaxpr under the mark or that scope."""
+    mark = _Mark(spec, name, scope or _scope(spec))
 
     def function(*arrays: jax.Array) -> list[jax.Array]:
-        _stamp.bind(False, mark=_Mark(spec, name))
-        with jax.named_scope(_scope(spec)):
+        _stamp.bind(False, mark=mark)
+        with jax.named_scope(mark.scope):
             return jaxpr_as_fun(jaxpr)(*arrays)
 
     return function

@@ -16,6 +16,7 @@ from fusednorm.kernels.hlo.program import Index, Node, Program, Type, leaves, lo
 Result = tuple[Node, Index]  # One array, by the instruction that gives it in XLA's program.
 _NO_LAUNCH = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _BARRIERS = ("opt-barrier", "add-dependency")
+_SMALL_COLLECTIVE_BYTES = 2**20
 _MOST_GROWTH = 1.1  # Of the bytes alive at once. The search allows less, by a finer count.
 
 
@@ -38,6 +39,8 @@ def verify(program: Program, decisions: Decisions) -> None:
         for kernel in schedule.kernels:
             _check_kernel(kernel)
         _check_order(schedule)
+        before, after = map(_with_work_beside_them, (schedule.computation.in_order, schedule.entries))
+        _require(before <= after, f"nothing would overlap {before - after} any more")
         _Replay(schedule).check(decisions.target.memory_bytes)
 
 
@@ -58,6 +61,8 @@ def _check_kernel(kernel: Kernel) -> None:
             results = output.partial.summing.type.size
             most = editing.most_slabs(output.partial.slabs_last or results == 1)
             _require(size % results == 0 and size // results <= most, f"XLA can't finish the partial sums of {kernel}")
+        elif output.is_refitted:
+            _require(size <= output.type.size * editing.most_slabs(False), f"XLA can't refit the sums of {kernel}")
         else:
             _require(size * operand.dtype.itemsize == output.type.nbytes, f"{kernel} gives an array of another size")
         if output.overwrites:
@@ -83,6 +88,19 @@ def _check_order(schedule: Schedule) -> None:
     ]
     for first, second in itertools.pairwise(fixed):
         _require(place.get(first, math.inf) < place.get(second, -1), f"{second} would no longer follow {first}")
+
+
+def _with_work_beside_them(entries: Sequence[Entry]) -> set[Node]:
+    """The large collectives that have a kernel between their start and their end. XLA makes any other synchronous."""
+    in_flight, found = set[Node](), set[Node]()
+    for entry in entries:
+        if isinstance(entry, Node) and entry.starts_a_collective:
+            in_flight |= {entry} if sum(entry.byte_sizes) > _SMALL_COLLECTIVE_BYTES else set()
+        elif isinstance(entry, Node) and entry.opcode.endswith("-done"):
+            in_flight.discard(entry.operands[0])
+        elif isinstance(entry, Kernel) or entry.opcode not in (*_NO_LAUNCH, *_BARRIERS):
+            found |= in_flight
+    return found
 
 
 class _Replay:

@@ -50,7 +50,7 @@ _MESSAGES = {
     "Profile": "costs 1 Cost*",
     "TritonKernel": "shared_bytes 3 uint32, ptx 4 string",
     "TritonCall": "kernel 1 TritonKernel",
-    "TritonPayload": "call 1 TritonCall",
+    "TritonPayload": "call 1 TritonCall, note 3 bytes",
 }
 
 

@@ -1,5 +1,6 @@
 """The order of a computation's steps, and where one step may stand for several."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
@@ -25,7 +26,8 @@ class Order:
             for each in array.memory if step.changes_memory else [array]:
                 yield from [*each.readers, each.writer] if each.writer else each.readers
 
-    def _earlier(self, step: Step) -> list[Step]:
+    def earlier(self, step: Step) -> list[Step]:
+        """The steps that it must stay after."""
         return [other for other in self.conflicts(step) if self.position[other] < self.position[step]]
 
     def _later(self, step: Step) -> list[Step]:
@@ -56,27 +58,32 @@ class Order:
         Those that move the fewest come first.
         """
         own = [self.position[member] for member in members]
-        needed = [self.position[s] + 1 for member in members for s in self._earlier(member) if s not in members]
+        needed = [self.position[s] + 1 for member in members for s in self.earlier(member) if s not in members]
         needing = [self.position[s] for member in members for s in self._later(member) if s not in members]
-        found = []
-        for place in dict.fromkeys((max([min(own), *needed]), min([max(own), *needing]))):
-            before = self._dragged(members, self._earlier, place.__le__)
-            after = self._dragged(members, self._later, place.__gt__)
-            if before is not None and after is not None:
-                found.append((place, before, after))
-        return sorted(found, key=lambda each: len(each[1]) + len(each[2]))
+        found = (self._at(members, p) for p in dict.fromkeys((max([min(own), *needed]), min([max(own), *needing]))))
+        return sorted(filter(None, found), key=lambda each: len(each[1]) + len(each[2]))
+
+    def _at(self, members: Collection[Step], place: int) -> tuple[int, list[Step], list[Step]] | None:
+        before = self._dragged(members, self.earlier, place.__le__)
+        after = self._dragged(members, self._later, place.__gt__)
+        return None if before is None or after is None else (place, before, after)
 
     def orders(self, members: Collection[Step], merged: Step) -> Iterator[list[Step]]:
-        for place, before, after in self.places(members):
+        """With `merged` in one of the `places`, or else where a member is, as beside a collective."""
+        in_a_members = filter(None, (self._at(members, self.position[member]) for member in members))
+        for place, before, after in itertools.chain(self.places(members), in_a_members):
             gone = {*members, *before, *after}
             head, tail = ([s for s in part if s not in gone] for part in (self.steps[:place], self.steps[place:]))
             yield [*head, *before, merged, *after, *tail]
 
-    def is_intact(self, array: Array, step: Step) -> bool:
-        """Whether nothing may have overwritten the array by the time of that step."""
+    def can_read(self, step: Step, array: Array) -> bool:
+        """Whether the array is written by the time of that step, and nothing may have overwritten it."""
         written = self.position[array.writer] if array.writer else -1
         others = (each.writer for each in array.memory if each.writer and each.writer.changes_memory)
-        return not any(written < self.position[other] < self.position[step] for other in others)
+        is_intact = array in step.reads or not any(
+            written < self.position[each] < self.position[step] for each in others
+        )
+        return written < self.position[step] and is_intact
 
     def replace(self, replaced: Sequence[tuple[Collection[Step], Step | None]], steps: list[Step]) -> None:
         """Takes that order, in which each new step stands for some old ones."""

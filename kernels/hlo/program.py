@@ -24,6 +24,8 @@ _OTHER_BITS = {14: 0, 17: 0, 21: 4, 22: 4, 26: 2, 27: 2, 30: 1, 31: 1, 32: 4}
 _LITERALS = {"bool": "pred", "uint8": "u8", "int8": "s8", "int16": "s16", "int32": "s32", "int64": "s64"}
 _LITERALS |= {"uint16": "u16", "uint32": "u32", "uint64": "u64"}
 _LITERALS |= {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
+_COLLECTIVES = {"all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute"}
+_COLLECTIVES |= {"collective-broadcast", "ragged-all-to-all"}
 Index = tuple[int, ...]  # Of an array within nested tuples.
 
 
@@ -128,6 +130,20 @@ class Node:
         return self.called[0].root if self.opcode == "async-start" else self
 
     @property
+    def is_collective(self) -> bool:
+        return self.opcode.removesuffix("-start") in _COLLECTIVES
+
+    @property
+    def within(self) -> list["Node"]:
+        """It, and all that is fused in it or that it starts."""
+        inner = self.called[0].nodes.values() if self.opcode in ("fusion", "async-start") else ()
+        return [self, *(each for node in inner for each in node.within)]
+
+    @property
+    def starts_a_collective(self) -> bool:
+        return self.opcode.endswith("-start") and any(node.is_collective for node in self.within)
+
+    @functools.cached_property
     def config(self) -> bytes:
         """Its back end's configuration, which newer versions keep in a table."""
         payload = self.message.payload
@@ -147,6 +163,14 @@ class Node:
             return None
         held = getattr(self.message.literal, _LITERALS[self.type.dtype.name])
         return np.frombuffer(held, self.type.dtype)[0].item() if isinstance(held, bytes) else held[0]
+
+    @property
+    def description(self) -> bytes:
+        """What it does to its operands, without its name and its place in the program."""
+        bare = messages.Instruction.FromString(self.message.SerializeToString())
+        for field in ("name", "id", "operand_ids", "metadata"):
+            bare.ClearField(field)
+        return bare.SerializeToString()
 
     @property
     def reinterprets(self) -> bool:

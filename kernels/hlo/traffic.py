@@ -1,10 +1,14 @@
 """Counts launches, and the bytes that they read and write, in a program compiled for a GPU. All are for one device."""
 
 import dataclasses
+import functools
+import zlib
 from collections.abc import Iterable, Iterator
 
 import jax
+from google.protobuf.message import DecodeError
 
+from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.hlo import accesses, messages, products
 from fusednorm.kernels.hlo.products import Product
 from fusednorm.kernels.hlo.program import Computation, Node, Program, bits_of, leaves
@@ -12,12 +16,10 @@ from fusednorm.kernels.offline import attention
 
 BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
 SHARE_NOTE = "fusednorm_share"  # On a kernel whose arithmetic share is known.
-KERNEL_NOTE = "fusednorm_kernel"  # On any other Triton kernel of ours, so that its share can be found.
+LAUNCH_NOTE = "fusednorm_launch"  # On a merged kernel, by which its launch can be found.
 UNKNOWN_TRIPS = "A loop whose length depends on the data is counted as one trip."
 UNKNOWN_BRANCH = "A choice between branches is counted as the branch that moves the most bytes."
 _FREE = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element", "opt-barrier", "after-all", "add-dependency"}
-_COLLECTIVES: tuple[str, ...] = ("all-reduce", "all-gather", "all-to-all", "reduce-scatter", "collective-permute")
-_COLLECTIVES += ("collective-broadcast", "ragged-all-to-all")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,16 +60,18 @@ def _total(launches: Iterable[Launch]) -> int:
     return sum(launch.bytes * launch.times for launch in launches)
 
 
-def _is_collective(node: Node) -> bool:
-    return node.opcode.removesuffix("-start") in _COLLECTIVES
+@functools.lru_cache(maxsize=256)
+def _note_in(config: bytes) -> str:
+    try:
+        return messages.TritonPayload.FromString(zlib.decompress(lowering_rules.payload_in(config))).note.decode()
+    except (ValueError, KeyError, zlib.error, DecodeError):  # It is not one of ours.
+        return ""
 
 
-def _within(node: Node) -> Iterator[Node]:
-    """It, and all that is fused in it or that it starts."""
-    yield node
-    if node.opcode in ("fusion", "async-start"):
-        for inner in node.called[0].nodes.values():
-            yield from _within(inner)
+def note_on(node: Node) -> str:
+    """The note of a Triton kernel of ours. A layer's is in its payload, as XLA's partitioner drops all attributes."""
+    is_triton = node.message.target.startswith("triton_kernel_call")
+    return messages.attribute(node.message, LAUNCH_NOTE) or (_note_in(node.config) if is_triton else "")
 
 
 def _workspace_bytes(call: Node) -> int:
@@ -77,7 +81,7 @@ def _workspace_bytes(call: Node) -> int:
 
 
 def _launch(node: Node, end: Node, times: int) -> Launch:
-    within, parts = tuple(_within(node)), accesses.bytes_moved(node, end)
+    within, parts = tuple(node.within), accesses.bytes_moved(node, end)
     # XLA wraps a kernel in a fusion to let it read a slice in place.
     call = next((each for each in within if each.opcode == "custom-call"), node)
     target, operand_bytes = call.message.target, sum(sum(each.byte_sizes) for each in node.operands)
@@ -90,9 +94,11 @@ def _launch(node: Node, end: Node, times: int) -> Launch:
         workspace_bytes=_workspace_bytes(call),
         largest_bytes=int(max(parts, default=0)),
         products=tuple(product for product in map(products.of, within) if product and product.operations),
-        collective_bytes=max(operand_bytes, sum(end.byte_sizes)) if any(map(_is_collective, within)) else None,
+        collective_bytes=max(operand_bytes, sum(end.byte_sizes))
+        if any(each.is_collective for each in within)
+        else None,
         arithmetic_share=float(messages.attribute(call.message, SHARE_NOTE) or 0),
-        note=messages.attribute(call.message, KERNEL_NOTE) or "",
+        note=note_on(call),
         nodes=within,
     )
 
@@ -133,7 +139,7 @@ class _Counter:
 def of_program(program: Program, temporary_bytes: int = 0) -> Traffic:
     counter = _Counter()
     launches = tuple(counter.launches(program.entry))
-    collectives = (node.opcode.removesuffix("-start") for node in program.nodes() if _is_collective(node))
+    collectives = (node.opcode.removesuffix("-start") for node in program.nodes() if node.is_collective)
     assumptions = sorted(counter.assumptions)
     if any(attention.SCOPE in node.op_name for node in program.nodes()):
         assumptions.append(attention.ASSUMPTION)

@@ -38,9 +38,19 @@ class Layout(NamedTuple):
     size: int  # Of the array.
     moves: tuple[Move[str], ...] = ()
     slab: int = 0  # Of a sum over rows: the stride between its partial sums.
-    slabs: int = 0  # How many there must be, if that is fixed.
+    slabs: int = 0  # How many its reader expects, if it is a layer's.
     slabs_last: bool = False  # The other strides are then still to be multiplied by their number.
     reduction: str = "sum"  # Or "max", of which the slabs hold partial results in the same way.
+    gaps: tuple[int, ...] = ()  # Of a result whose pieces lie in several runs: how far each is from where it would be.
+
+    @property
+    def runs(self) -> int:
+        return max(1, len(set(self.gaps)))
+
+    @property
+    def can_be_refitted(self) -> bool:
+        """Whether any other number of slabs can be made into those that are expected, as whole slabs lie in turn."""
+        return bool(self.slabs) and self.slab == self.size
 
 
 class Operand(NamedTuple):

@@ -20,6 +20,9 @@ Kind = Literal["forward", "tangent", "backward"]
 logger = logging.getLogger("fusednorm")
 SCOPE, XLA_SCOPE = "fusednorm_fuse", "fusednorm_xla"  # Round a function whose kernels the pass may merge, or may not.
 FORCED_SCOPE = "fusednorm_forced"  # Round `SCOPE`, where the pass is to make every merge that is legal.
+UNFUSED_SCOPE = "fusednorm_unfused"  # Round a function in which `SCOPE` is to count for nothing.
+LAYER_SCOPE = "fusednorm_layer"  # Round a layer's norm, which the pass may merge with no `SCOPE`.
+ONE_SUM_SCOPE = "fusednorm_one_sum"  # Round the reference's RMSNorm in the form whose range ends early.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Spec:
     @property
     def needs_kernel(self) -> bool:
         return self.implementation != "xla" and (self.implementation is not None or self.interpret)
+
+    @property
+    def may_merge(self) -> bool:
+        """Whether a layer with these settings brings its neighbours into its kernel."""
+        return self.implementation is None and not self.interpret and self.preferred in (None, "triton")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from fusednorm.kernels.backends import choice
 from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.operands import stored
-from fusednorm.kernels.ir.spec import Call, Operation, logger
+from fusednorm.kernels.ir.spec import XLA_SCOPE, Call, Operation, logger
 
 # The details of a failure differ by call, so a warning gives those of the first, and comes once.
 _first_failures: dict[tuple[str, type], str] = {}
@@ -38,8 +38,13 @@ def first_that_compiles(call: Call, client: Any) -> str | None:
     return None
 
 
-def lower_reference(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation) -> list[Any]:
-    return lowering_rules.lower_untyped(functools.partial(reference.evaluate, op), ctx, values)
+def lower_reference(
+    ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, is_fault: bool = False
+) -> list[Any]:
+    """After a fault the pass is kept out too, as it would meet the same one."""
+    is_one_cpu = list(lowering_rules.platforms(ctx)) == ["cpu"] and lowering_rules.device_teams(ctx).shape[1] == 1
+    evaluate: Any = functools.partial(reference.evaluate, op, row=reference.Row(is_on_one_cpu=is_one_cpu))
+    return lowering_rules.lower_untyped(jax.named_scope(XLA_SCOPE)(evaluate) if is_fault else evaluate, ctx, values)
 
 
 def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, call: Call) -> list[Any]:
@@ -69,4 +74,4 @@ def lower(ctx: mlir.LoweringRuleContext, values: Sequence[Any], op: Operation, c
                 backends.warn_once(f"fusednorm is using its {name} kernels, because of a fault in {'; '.join(faults)}.")
             return lowered
     backends.settle_for_reference(call.spec, call, "; ".join(faults + reasons), "" if chosen else "; ".join(faults))
-    return lower_reference(ctx, values, op)
+    return lower_reference(ctx, values, op, is_fault=bool(faults) and not chosen)

@@ -10,6 +10,7 @@ from jax.interpreters import mlir
 from fusednorm.kernels import backends, compat
 from fusednorm.kernels.backends import choice
 from fusednorm.kernels.compat import lowering_rules
+from fusednorm.kernels.fuse import marking
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.spec import XLA_SCOPE, Call, Operation, logger
 from fusednorm.kernels.norms import launching
@@ -19,6 +20,8 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: b
     call = op.call(ctx.avals_in, device.INTERPRETED)
     if on_cuda and op.spec.implementation == "xla":  # The pass would merge the same reference if it were not forced.
         lowering_rules.leave_in_key(XLA_SCOPE)
+    if on_cuda and op.spec.may_merge:
+        marking.stamp_lowering(ctx, op.spec)
     if reason := _nothing_to_fuse(call):
         logger.info("%s: xla, because %s", call, reason)
         return launching.lower_reference(ctx, values, op)
@@ -30,10 +33,12 @@ def lower(ctx: mlir.LoweringRuleContext, *values: Any, op: Operation, on_cuda: b
             backends.settle_for_reference(op.spec, call, reason)
         elif found := choice.to_any_kernel(call):
             backends.settle_for_reference(op.spec, call, found.reason, warning=found.reason if found.is_fault else "")
+            return launching.lower_reference(ctx, values, op, found.is_fault)
         else:
             return _lower_for_kernels(ctx, values, op, call)
     except AttributeError as error:
         backends.settle_for_reference(op.spec, call, compat.lacking(error), warning=compat.lacking(error))
+        return launching.lower_reference(ctx, values, op, is_fault=True)
     return launching.lower_reference(ctx, values, op)
 
 

@@ -107,9 +107,7 @@ def lower_whole(jaxpr: Any, gpu: Gpu) -> Relocated:
     return _lower(jaxpr, given, results, gpu, keep_unused=True)
 
 
-def compile_jaxpr(
+def lower_jaxpr(
     jaxpr: Any, shardings: Sequence[Sharding | None], gpu: Gpu, donated: Sequence[int] = ()
-) -> jax.stages.Compiled:
-    lowered = _lower(jaxpr, shardings, None, gpu, donate_argnums=donated).program
-    with jax.set_mesh(None), jax.default_device(devices(gpu)[0]):
-        return lowered.compile()
+) -> jax.stages.Lowered:
+    return _lower(jaxpr, shardings, None, gpu, donate_argnums=donated).program

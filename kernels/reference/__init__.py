@@ -10,7 +10,7 @@ from jax import lax
 from fusednorm.kernels.ir.device import INTERPRETED
 from fusednorm.kernels.ir.operands import full_shape
 from fusednorm.kernels.ir.spec import Operation
-from fusednorm.kernels.ir.values import Statistics, Value, work_out
+from fusednorm.kernels.ir.values import Statistics, Value, holds_exactly, work_out
 from fusednorm.kernels.reference import arithmetic, moments
 from fusednorm.kernels.reference.moments import WHOLE_ROW, Epsilon, Row
 
@@ -33,12 +33,14 @@ class _Evaluation:
     def _takes_one_pass(self, how: Statistics) -> bool:
         """Whether XLA can do this norm in a single pass on a GPU, which the general form would spoil."""
         call = self.call
-        is_last = self._axes == (len(call.shape) - 1,) and self._row is WHOLE_ROW and self._dtype.kind == "f"
+        is_last = self._axes == (len(call.shape) - 1,) and self._row.is_whole and self._dtype.kind == "f"
         is_narrow = jax.export.is_symbolic_dim(call.width) or call.width <= WIDEST_ONE_PASS
         return call.kind == "forward" and is_last and is_narrow and not how.center and how.native is None
 
-    def _norm(self, how: Statistics, epsilon: Epsilon, x: jax.Array) -> moments.Standardized:
-        found, spec = moments.standardize(x, self._axes, how, self._row, epsilon), self.call.spec
+    def _norm(self, norm: Value, epsilon: Epsilon, x: jax.Array) -> moments.Standardized:
+        holding = (t.dtype for t in self.call.tensors.values() if holds_exactly(t.dtype, norm.arguments[1]))
+        how, stored = norm.attribute, next(holding, x.dtype)
+        found, spec = moments.standardize(x, self._axes, how, self._row, epsilon, stored), self.call.spec
         is_default_inference = spec.implementation is None and spec.preferred != "xla" and not spec.differentiated
         if not (self._takes_one_pass(how) and epsilon.formula.op == "constant"):
             return found
@@ -46,16 +48,27 @@ class _Evaluation:
         xhat = lax.platform_dependent(cuda=lambda: form(x, self._axes, epsilon), default=lambda: found.xhat)
         return found._replace(xhat=xhat)
 
+    def _mean(self, value: Value, xhat: jax.Array | None = None) -> jax.Array:
+        """The row's mean of that value, or of its product with xhat. A group's scale may wait for its pixels' sums."""
+        axes, row, scale = self._axes, self._row, None
+        if row.sums_pixels_first(axes) and value.op == "mul":
+            rest, last = value.arguments
+            if last.op == "load" and all(self.found[last].shape[axis] == 1 for axis in axes[:-1]):
+                value, scale = rest, self.found[last]
+        term = self._whole_row(self.found[value])
+        term = term if xhat is None else term * xhat
+        return row.divide([row.own_sum(axes, row.keep(term), scale)], axes, term.shape)[0]
+
     def _compute(self, value: Value, *arguments: Any) -> Any:
         axes, row = self._axes, self._row
         match value.op:
             case "sum":
                 return row.sum(axes, self._whole_row(arguments[0]))
             case "mean":
-                return row.means(axes, self._whole_row(arguments[0]))[0]
+                return self._mean(value.arguments[0])
             case "norm":
                 epsilon = Epsilon(value.arguments[0], arguments[0].real)
-                return self._norm(value.attribute, epsilon, self._whole_row(arguments[1]))
+                return self._norm(value, epsilon, self._whole_row(arguments[1]))
             case "standardized":
                 return arguments[0].xhat
             case "rstd" | "center" | "variance":
@@ -63,7 +76,7 @@ class _Evaluation:
             case "mul" if value.arguments[0].op == "rstd":
                 return self.found[value.arguments[0].arguments[0]].times_rstd(arguments[1])
             case "along":
-                return row.means(axes, self._whole_row(arguments[1]) * arguments[0].xhat)[0]
+                return self._mean(value.arguments[1], arguments[0].xhat)
         return arithmetic.compute(self._dtype, value, *arguments)
 
 

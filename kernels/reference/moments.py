@@ -5,6 +5,7 @@ derivatives, and then get those of the plain formulas, which can neither overflo
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -16,13 +17,14 @@ from jax import lax
 
 from fusednorm.kernels.ir import rescaling
 from fusednorm.kernels.ir.rounding import round_to, with_derivative_of
-from fusednorm.kernels.ir.spec import next_power_of_two
+from fusednorm.kernels.ir.spec import ONE_SUM_SCOPE, next_power_of_two
 from fusednorm.kernels.ir.values import ZERO, Statistics, Value, placeholder
 from fusednorm.kernels.reference import arithmetic
 from fusednorm.kernels.reference.array_types import unsharded
 
 _NATIVE_BLOCK = 4096  # A sum of this many squares below 1 can't overflow f16.
 _CANCELLED = 2.0**-21
+_FARTHEST = 4  # Standard deviations from zero, within which a mean needs no correction.
 _SHRUNK = 2.0**-32  # No sum of values that are multiplied by it overflows.
 _LEAST_SCALED_EPSILON = 2.0**-100  # In f32, it still outweighs every square that has vanished.
 _A, _B = placeholder(0), placeholder(1)  # For arrays in `rescaling.py`'s formulas.
@@ -36,6 +38,11 @@ class Row:
     axis_name: Hashable | None = None
     axis_index_groups: Sequence[Sequence[int]] | None = None
     shard: jax.Array | None = None  # This device's place in its group, where the partitioner has split the row.
+    is_on_one_cpu: bool = False  # It then takes the forms that are fastest there, which are not for derivatives.
+
+    @property
+    def is_whole(self) -> bool:
+        return self.mask is None and self.axis_name is None
 
     def of_each_shard(self, *values: Any) -> list[jax.Array]:
         """Each shard's values, along a new first axis. It is an all-reduce, which XLA can combine with others."""
@@ -47,8 +54,18 @@ class Row:
     def keep(self, values: jax.Array, otherwise: float = 0) -> jax.Array:
         return values if self.mask is None else jnp.where(self.mask, values, otherwise)
 
+    def sums_pixels_first(self, axes: tuple[int, ...]) -> bool:
+        """Whether the row is a group, along whose few channels a CPU is slow."""
+        return self.is_on_one_cpu and axes[-1] - axes[0] >= len(axes)
+
+    def own_sum(self, axes: tuple[int, ...], term: jax.Array, by_channel: jax.Array | None = None) -> jax.Array:
+        """The sum on this device, perhaps of the term's product with a number for each channel."""
+        if self.sums_pixels_first(axes):
+            term = lax.optimization_barrier(term.sum(axes[:-1], keepdims=True))
+        return (term if by_channel is None else term * by_channel).sum(axes, keepdims=True)
+
     def means(self, axes: tuple[int, ...], *terms: jax.Array) -> list[jax.Array]:
-        sums = [self.keep(term).sum(axes, keepdims=True) for term in terms]
+        sums = [self.own_sum(axes, self.keep(term)) for term in terms]
         return self.divide(sums, axes, terms[0].shape)
 
     def divide(self, sums: Sequence[jax.Array], axes: tuple[int, ...], shape: Sequence[int]) -> list[jax.Array]:
@@ -69,7 +86,7 @@ class Row:
         return [mean / jnp.where(share == 0, 1, share).real.astype(mean.dtype) for mean in means]
 
     def sum(self, axes: tuple[int, ...], term: jax.Array) -> jax.Array:
-        own = term.sum(axes, keepdims=True)
+        own = self.own_sum(axes, term)
         if self.axis_name is None:
             return own
         return lax.psum(own, self.axis_name, axis_index_groups=self.axis_index_groups)
@@ -209,7 +226,7 @@ def _summed(
 
 
 def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon) -> _Scaled:
-    """The moments' values. A cheaper first estimate was slower on the CPU, so both variance methods come here."""
+    """The moments' values, for any row and both variance methods."""
     if how.center and row.shard is not None:  # Merging the shards' own moments takes one collective instead of two.
         factors, means, variances = row.of_each_shard(*_moments(x, axes, how, WHOLE_ROW, epsilon))
         ratios = factors.min(0) / factors
@@ -227,6 +244,33 @@ def _moments(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, eps
     if how.native is None:
         return found
     return _Scaled(found.factor, *_summed(x, found.factor, None, axes, how.native, row))
+
+
+def _moments_if_needed(
+    x: jax.Array, stored: np.dtype, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon
+) -> _Scaled:
+    """The moments, from as many sums as Flax takes. A branch runs `_moments` too, if those won't do for some row.
+
+    Only one CPU does this: a GPU would stall on the branch, and shards would need a collective to agree on it.
+    """
+    limits, mean = rescaling.limits(x.dtype), None
+    # Each sum widens its own copy, or XLA would store one for both.
+    first, second = (each.astype(x.dtype) for each in lax.optimization_barrier((x.astype(stored),) * 2))
+    if how.center:
+        total = row.own_sum(axes, first)
+        (mean,) = row.divide([total], axes, x.shape)
+    (variance,) = row.means(axes, lax.square(second if mean is None else second - mean))
+    will_do = (variance <= limits.most) & (variance >= (limits.least if epsilon.may_grow else 0))
+    if mean is not None:  # A tiny row's mean may have been flushed to 0, and its sum is not.
+        will_do &= (jnp.abs(mean) <= _FARTHEST * lax.sqrt(variance)) & ((variance > 0) | (total == 0))
+    plain = _Scaled(jnp.ones_like(variance), mean, variance)
+
+    def for_each_row(narrow: jax.Array) -> _Scaled:
+        wide = narrow.astype(x.dtype)
+        careful = _with_derivatives(_moments(wide, axes, how, row, epsilon), wide, axes, row)
+        return jax.tree.map(functools.partial(jnp.where, will_do), plain, careful)
+
+    return lax.cond(will_do.all(), lambda _: plain, for_each_row, x.astype(stored))
 
 
 def _with_derivatives(found: _Scaled, x: jax.Array, axes: tuple[int, ...], row: Row) -> _Scaled:
@@ -278,9 +322,15 @@ class Standardized(NamedTuple):
         return arithmetic.evaluate(formula, {_A: factor, _B: variance}, factor.dtype)
 
 
-def standardize(x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon) -> Standardized:
+def standardize(
+    x: jax.Array, axes: tuple[int, ...], how: Statistics, row: Row, epsilon: Epsilon, stored: np.dtype
+) -> Standardized:
+    """The norm of each row of x. `stored` is the narrowest dtype that holds x."""
     kept = row.keep(x)  # Before any arithmetic, whose derivative would multiply a NaN by 0.
-    moments = _with_derivatives(_moments(lax.stop_gradient(kept), axes, how, row, epsilon), kept, axes, row)
+    if row.is_on_one_cpu and how.native is None:
+        moments = _moments_if_needed(x, stored, axes, how, row, epsilon)
+    else:
+        moments = _with_derivatives(_moments(lax.stop_gradient(kept), axes, how, row, epsilon), kept, axes, row)
     factor, mean, variance = moments
     total = variance + epsilon.scaled(factor)
     if epsilon.is_tiny:
@@ -308,11 +358,12 @@ def with_one_sum(x: jax.Array, axes: tuple[int, ...], epsilon: Epsilon) -> jax.A
     """RMSNorm's xhat at no cost over the plain formula, for a usual epsilon. It is not for derivatives.
 
     Its factor is one constant, the least at which epsilon still outweighs the squares that vanish. So its range ends
-    near 1e29 in f32, for an epsilon of 1e-6.
+    near 1e29 in f32, for an epsilon of 1e-6. The pass gives it the whole range wherever that costs no byte.
     """
     size = np.finfo(x.dtype).maxexp // 128
     factor = 2.0 ** math.ceil((size * math.log2(_LEAST_SCALED_EPSILON) - math.log2(epsilon.formula.attribute)) / 2)
-    return x * (_scaled_rstd(x * factor, axes, epsilon.formula.attribute * factor * factor) * factor)
+    with jax.named_scope(ONE_SUM_SCOPE):
+        return x * (_scaled_rstd(x * factor, axes, epsilon.formula.attribute * factor * factor) * factor)
 
 
 def with_a_maximum(x: jax.Array, axes: tuple[int, ...], epsilon: Epsilon) -> jax.Array:

@@ -10,7 +10,6 @@ from rich.console import Console
 
 from fusednorm.kernels import compat
 from fusednorm.kernels.backends.triton import support
-from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fuse import records
 from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.hlo import traffic
@@ -24,7 +23,6 @@ from fusednorm.kernels.report.figures import Comparison, Counts, Shares
 from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.report.listing.tagging import Tagging
 from fusednorm.kernels.report.traced import UsersCall
-from fusednorm.kernels.tracing import training
 
 _NO_TRAINING = "Training is not counted, because"
 
@@ -39,15 +37,13 @@ class _Comparer:
         self._target, self._arrays, self._say = target, call.arrays, say
         with contextlib.nullcontext() if target.can_run else attention.standing_in():
             traced = call.traced()
-        given, donated = jaxprs.jit_options(traced.jaxpr)
-        self._shardings = [given.get(index, getattr(each, "sharding", None)) for index, each in enumerate(call.arrays)]
-        self._donated = sorted(donated)
+        self._shardings, self._donated, self.is_step = traced.shardings(call.arrays), traced.donated, traced.is_step
         tagging = Tagging(traced.jaxpr)
-        self.norms, self.is_step = tagging.norms, bool(donated) or tagging.has_backward
+        self.norms = tagging.norms
         self._before = self._after = dataclasses.replace(traced, jaxpr=tagging.jaxpr)
         if compat.HAS_HOOK:
-            self._before = self._before.marked(dataclasses.replace(spec, implementation="xla"))
-            self._after = self._after.marked(spec)
+            self._before = self._before.marked(spec, is_fused=False)
+            self._after = self._after.marked(spec, is_fused=True)
         if self.norms and (fault := support.fault_on(target.gpu)):  # The report would blame the model for it.
             raise _cannot_compile(fault)
         self.assumptions: list[str] = []
@@ -66,7 +62,7 @@ class _Comparer:
 
     def training(self) -> Comparison | None:
         before, outputs = self._before, self._before.jaxpr.out_avals
-        if not (before.cotangents and training.floating(before.jaxpr.in_avals)):
+        if not before.can_train:
             self.assumptions.append(f"{_NO_TRAINING} it needs a floating argument, such as the parameters, and result.")
             return None
         self._say("differentiating")

@@ -30,7 +30,7 @@ def _arithmetic_share(note: str) -> float:
 
 
 def _seconds(launch: Launch, sheet: Datasheet) -> float:
-    if noted.launch_of(launch.note):
+    if noted.launch_of(launch.note) and not launch.arithmetic_share:
         launch = dataclasses.replace(launch, arithmetic_share=_arithmetic_share(launch.note))
     return estimate.seconds(launch, sheet)
 

@@ -24,13 +24,17 @@ class Target:
     device: Any
     can_run: bool
 
-    def compile(self, jaxpr: Any, shardings: Sequence[Any], donated: Sequence[int]) -> jax.stages.Compiled:
+    def lower(self, jaxpr: Any, shardings: Sequence[Any], donated: Sequence[int]) -> jax.stages.Lowered:
         if not self.can_run:
-            return relocation.compile_jaxpr(jaxpr, shardings, self.gpu, donated)
+            return relocation.lower_jaxpr(jaxpr, shardings, self.gpu, donated)
         kept = [sharding if _is_placed(sharding) else None for sharding in shardings]
         with jax.default_device(self.device):
-            function = jax.jit(jaxpr_as_fun(jaxpr), in_shardings=kept, donate_argnums=donated)
-            return function.lower(*jaxpr.in_avals).compile()
+            return jax.jit(jaxpr_as_fun(jaxpr), in_shardings=kept, donate_argnums=donated).lower(*jaxpr.in_avals)
+
+    def compile(self, jaxpr: Any, shardings: Sequence[Any], donated: Sequence[int]) -> jax.stages.Compiled:
+        lowered = self.lower(jaxpr, shardings, donated)
+        with jax.set_mesh(None), jax.default_device(self.device):
+            return lowered.compile()
 
 
 def local_gpu() -> Any:
@@ -51,3 +55,12 @@ def choose(gpu: Gpu | None, arrays: Sequence[Any]) -> Target:
             return Target(gpu, local, can_run=True)
     gpu = gpu or device.H100
     return Target(gpu, offline.devices(gpu)[0], can_run=False)
+
+
+def for_compiling(local: Any, arrays: Sequence[Any]) -> Target:
+    """The local GPU, even for shapes, so that XLA picks the kernels that it will run. Other meshes get absent ones."""
+    placed = [each.sharding for each in arrays if _is_placed(getattr(each, "sharding", None))]
+    is_abstract = any(isinstance(getattr(each, "mesh", None), jax.sharding.AbstractMesh) for each in placed)
+    if not is_abstract and all(each.client is local.client for sharding in placed for each in sharding.device_set):
+        return Target(Gpu.of(local), local, can_run=True)
+    return choose(Gpu.of(local), arrays)

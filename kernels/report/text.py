@@ -12,7 +12,7 @@ _LEAST_CHANGE = 0.005  # Less would not show in a step's time.
 _TIMING_NOISE = 0.01
 
 
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+def table_lines(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -39,7 +39,7 @@ def norm_lines(norms: Sequence[FoundNorm]) -> list[str]:
         return about + [cell(getattr(norm, phase)) for phase in phases]
 
     headings = ["Norm", "Count", "Kind", "Input", "Fused with", *map(str.title, phases)]
-    table = _table([headings, *_folded(map(row, norms))])
+    table = table_lines([headings, *_folded(map(row, norms))])
     return [*table, *(f"[{number}] Because {reason}." for reason, number in reasons.items())]
 
 
@@ -49,7 +49,7 @@ def other_lines(phases: Mapping[str, Comparison]) -> Iterable[str]:
         for phase, comparison in phases.items()
         for each in comparison.other_merges
     )
-    return _table([["Other reduction", "Count", "Kind", "Input", "In", "Outcome"], *rows]) if rows else ()
+    return table_lines([["Other reduction", "Count", "Kind", "Input", "In", "Outcome"], *rows]) if rows else ()
 
 
 def _part(phase: str, direction: str) -> str:
@@ -62,7 +62,7 @@ def cost_lines(phase: str, comparison: Comparison) -> Iterable[str]:
     for cost in comparison.costliest:
         time = "-" if cost.estimated_seconds is None else _milliseconds(cost.estimated_seconds)
         rows.append([cost.name, cost.operation, cost.direction, str(cost.launches), size(cost.bytes), time])
-    return _table(rows) if comparison.costliest else ()
+    return table_lines(rows) if comparison.costliest else ()
 
 
 def size(count: float) -> str:
@@ -101,7 +101,7 @@ def count_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
         ]
         for index, (label, form, pair) in enumerate(figure for figure in figures if figure[2]):
             rows.append(["" if index else phase.title(), label, *map(form, pair), change(*pair)])
-    return _table(rows)
+    return table_lines(rows)
 
 
 def measured_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
@@ -125,7 +125,7 @@ def share_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
         if found := comparison.shares:
             rows.append([phase.title(), *(f"{share:.1%}" for share in (found.matmuls, found.norms, found.rest))])
     if rows[1:]:
-        yield from _table(rows)
+        yield from table_lines(rows)
         yield "No norm kernel can give back more than the norms' share."
     if any(map(_gains_beyond_its_norms, phases.values())):
         yield "fuse gives back more, because it also merges other reductions, such as a softmax."

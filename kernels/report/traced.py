@@ -2,13 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
+from fusednorm.kernels.compat import jaxprs
 from fusednorm.kernels.fuse import marking
-from fusednorm.kernels.ir.spec import Spec
+from fusednorm.kernels.ir.spec import UNFUSED_SCOPE, Spec
 from fusednorm.kernels.tracing import training
 from fusednorm.kernels.tracing.calls import unbound
 from fusednorm.kernels.tracing.trees import Tree, is_array
@@ -24,11 +25,29 @@ class Traced:
         """The outputs that have one."""
         return training.floating(self.jaxpr.out_avals[: self.results])
 
-    def marked(self, spec: Spec) -> "Traced":
-        """The call under `fuse`. With "xla" in the spec, the mark keeps the pass out, even of a `fuse` inside."""
+    def marked(self, spec: Spec, is_fused: bool) -> "Traced":
+        """The call under `fuse`, or else as if it had no `fuse` inside. Our layers bring their neighbours in both."""
         # No user's program has this name, so none in a cache stands in for this one, which has tags.
-        function = marking.marked(self.jaxpr, spec, "fusednorm.report")
+        function = marking.marked(self.jaxpr, spec, "fusednorm.report", "" if is_fused else UNFUSED_SCOPE)
         return Traced(jax.make_jaxpr(function)(*self.jaxpr.in_avals), self.results)
+
+    @property
+    def donated(self) -> list[int]:
+        return sorted(jaxprs.jit_options(self.jaxpr)[1])
+
+    @property
+    def is_step(self) -> bool:
+        """Whether it trains by itself, or donates, and so is to be taken as it is."""
+        return bool(self.donated) or any(map(jaxprs.is_backward, jaxprs.equations(self.jaxpr)))
+
+    @property
+    def can_train(self) -> bool:
+        return bool(self.cotangents and training.floating(self.jaxpr.in_avals))
+
+    def shardings(self, arrays: Sequence[Any]) -> list[Any]:
+        """Those that the user's `jit` gives its inputs, or else those of the arrays."""
+        given, _ = jaxprs.jit_options(self.jaxpr)
+        return [given.get(index, getattr(each, "sharding", None)) for index, each in enumerate(arrays)]
 
     def training(self) -> Any:
         return training.step(self.jaxpr, training.floating(self.jaxpr.in_avals), self.cotangents)

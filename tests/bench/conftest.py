@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from fusednorm.bench import cli
-from fusednorm.bench.timing import machine, measure, timers
+from fusednorm.bench.timing import machine, measure
 from fusednorm.kernels import backends, reference
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.compat import staging
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.ir.operands import unit_axes
 from fusednorm.kernels.ir.spec import Operation
+from fusednorm.kernels.tuner import timers
 
 
 @dataclasses.dataclass

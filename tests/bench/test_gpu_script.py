@@ -19,6 +19,7 @@ PYTHON = f"""#!/bin/bash
 case "$1 $2" in
   -c*) PYTHONPATH=$STAND_INS exec {shlex.quote(sys.executable)} -S "$@" ;;
   "-m pytest") eval "$PYTEST" ;;
+  "-m examples.tune_blocks") echo "tuned into $FUSEDNORM_TUNING_DIR" ;;
   "-m fusednorm.bench") echo "${{*:3}}" >>"$STAND_INS/commands"; eval "$BENCH" ;;
 esac
 """
@@ -108,6 +109,11 @@ def test_the_fuse_step_checks_times_and_tunes_even_after_a_failure(script):
         chosen = flags.selected(command)
         assert len(chosen.sites()) >= len(NEIGHBOURHOODS) and not chosen.workloads()
         assert 60 < command.budget < limit < 590
+
+
+def test_the_merges_step_tunes_into_the_results(script, tmp_path):
+    done = script("merges")
+    assert done.returncode == 0 and f"tuned into {tmp_path / 'out'}" in done.stdout.decode()
 
 
 @pytest.mark.slow

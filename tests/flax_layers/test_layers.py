@@ -36,7 +36,7 @@ X16 = X.astype(jnp.bfloat16)
 def test_public_names():
     layers = {"FusedLayerNorm", "FusedRMSNorm", "FusedGroupNorm"}
     functions = {"layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "cast_params", "fuse_norms"}
-    assert set(fusednorm.__all__) == layers | functions | {"fuse", "report", "eval_shape", "group_norm"}
+    assert set(fusednorm.__all__) == layers | functions | {"fuse", "report", "tune", "eval_shape", "group_norm"}
     assert set(fused_nnx.__all__) == layers
 
 

@@ -13,7 +13,7 @@ import fusednorm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels import offline
+from fusednorm.kernels import compat, offline
 from fusednorm.kernels.api.normalize import normalize
 from fusednorm.kernels.backends.planning import splitting
 from fusednorm.kernels.backends.triton import passes
@@ -266,7 +266,7 @@ def test_a_huge_row_with_one_value_a_step_from_the_others(backend):
 @pytest.mark.parametrize(
     ("options", "sizes"),
     [
-        ({}, [1e-30, 1e-3, 1, 1e18, 1e29]),
+        ({}, [1e-30, 1e-3, 1, 1e18, 5e37 if compat.HAS_HOOK else 1e29]),
         pytest.param({"epsilon": 0.0}, [1e-37, 1e-25, 1, 1e18, 5e37], marks=SLOW),
         pytest.param({"epsilon": 1e-60}, [1e-37, 1e-30, 1, 1e18, 5e37], marks=SLOW),
         pytest.param(REFERENCE, [1e-30, 1e-3, 1, 1e18, 5e37], marks=SLOW),
@@ -283,6 +283,7 @@ def test_rms_norms_inference_on_a_gpu_takes_one_pass(options, sizes):
         return fusednorm.rms_norm(x, **(options | traced))
 
     y, launches = simulated(norm, values["x"], traced)
-    assert (traced or not launches) and accuracy.errors(case, {"y": np.asarray(y)}, values)["y"].ok
+    assert bool(launches) == bool(traced or (not options and compat.HAS_HOOK))
+    assert accuracy.errors(case, {"y": np.asarray(y)}, values)["y"].ok
     counted = traffic.count(offline.compile_for(norm, jax.ShapeDtypeStruct((4096, 4096), jnp.bfloat16), traced))
     assert len(counted.launches) == 1

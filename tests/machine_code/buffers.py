@@ -72,9 +72,13 @@ class Assignment:
 
 
 def compile_and_check(lowered):
-    """The compiled program, its final form, and its buffers."""
+    return checked(lowered.compile)
+
+
+def checked(compile_with):
+    """The program that it compiles with the options that it is given, its final form, and its buffers."""
     with tempfile.TemporaryDirectory() as folder:
-        compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_module_re": "^jit_"})
+        compiled = compile_with({"xla_dump_to": folder, "xla_dump_hlo_module_re": "^jit_"})
         (module,) = compiled.runtime_executable().hlo_modules()
         files = sorted(pathlib.Path(folder).glob(f"*.{module.name}.*buffer-assignment*.txt"))
         assignment = Assignment("\n".join(file.read_text() for file in files))

@@ -57,13 +57,11 @@ def _is_used(node, k):
     return node is node.owner.root or any(u.opcode != "get-tuple-element" or u.message.tuple_index == k for u in users)
 
 
-class Executable:
-    """Compiles once, for arrays or `ShapeDtypeStruct`s, which may be sharded. `edit` may spoil each kernel's PTX."""
+class Simulated:
+    """A program that `buffers.checked` gave. `edit` may spoil each kernel's PTX."""
 
-    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx, donate_argnums=()):
-        self._lowered = offline.lower(function, *arrays, gpu=gpu, donate_argnums=donate_argnums)
-        with jax.default_device(offline.devices(gpu)[0]):
-            self.compiled, self._program, self._buffers = buffers.compile_and_check(self._lowered)
+    def __init__(self, checked, gpu, edit):
+        self.compiled, self._program, self._buffers = checked
         kernels = (node for node in self._program.nodes() if re.fullmatch(_TARGETS, node.message.target))
         self._calls = {node: self._read_call(node, gpu, edit) for node in kernels}
         self.calls = list(self._calls.values())
@@ -95,6 +93,20 @@ class Executable:
             return results
 
         return on_memory(node, launch)
+
+    def on_one_device(self, arrays):
+        self._launches = []
+        results = self._executor._evaluated(self._program.entry, [np.array(array)[None] for array in arrays])
+        return [each[0] for each in jax.tree.leaves(results)]
+
+
+class Executable(Simulated):
+    """Compiles once, for arrays or `ShapeDtypeStruct`s, which may be sharded."""
+
+    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx, donate_argnums=()):
+        self._lowered = offline.lower(function, *arrays, gpu=gpu, donate_argnums=donate_argnums)
+        with jax.default_device(offline.devices(gpu)[0]):
+            super().__init__(buffers.compile_and_check(self._lowered), gpu, edit)
 
     def __call__(self, *arrays):
         executable, self._launches = self.compiled._executable, []

@@ -5,10 +5,9 @@ from typing import Any
 
 import jax
 
-from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.hlo.program import Program
 
-KEY = "fusednorm_launch"  # The note on a launch that the pass may read, or has made.
 _KEPT = 4096  # The pass leaves a forgotten launch as it is.
 _launches: dict[str, Any] = {}
 
@@ -27,5 +26,5 @@ def launch_of(note: str | None) -> Any:
 
 def launches_in(compiled: jax.stages.Compiled) -> list[Any]:
     """The distinct launches in a program that this process has compiled."""
-    notes = dict.fromkeys(messages.attribute(node.message, KEY) for node in Program.of(compiled).nodes())
+    notes = dict.fromkeys(traffic.note_on(node) for node in Program.of(compiled).nodes())
     return list(filter(None, map(launch_of, notes)))

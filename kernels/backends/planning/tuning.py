@@ -1,4 +1,4 @@
-"""Plans that `fusednorm-bench tune` measured on this GPU model, which replace the built-in ones.
+"""What `tune` and `fusednorm-bench tune` measured on this GPU model: plans, and the merges that lose to XLA.
 
 The file is read once in a process, so a model's calls agree with each other even if it is rewritten meanwhile.
 """
@@ -11,6 +11,7 @@ import hashlib
 import importlib.metadata
 import itertools
 import json
+import math
 import os
 import pathlib
 import re
@@ -29,7 +30,7 @@ from fusednorm.kernels.ir.values import Value, rewritten
 FORMAT = "fusednorm-tuning"
 VERSION = 1
 _FOLDER_VARIABLE = "FUSEDNORM_TUNING_DIR"
-_BACKENDS = ("triton", "pallas")
+_BACKENDS = ("triton", "pallas", "xla")
 
 
 class Choice(NamedTuple):
@@ -48,6 +49,16 @@ def is_tuned(call: Call) -> bool:
 def tuned_backend(call: Call) -> str | None:
     """The back end that measured fastest for calls like this one."""
     return _in_force(call.gpu).get(key(call), _NO_CHOICE).backend
+
+
+def key_of_size(call: Call) -> str:
+    """The key under which a merge is set against XLA's kernels. Unlike a plan, that holds for only one size."""
+    return f"{key(call)} elements={math.prod(call.shape)}"
+
+
+def loses_to_xla(call: Call) -> bool:
+    choices = _in_force(call.gpu)
+    return bool(choices) and choices.get(key_of_size(call), _NO_CHOICE).backend == "xla"
 
 
 def tuned_plan(backend: str, call: Call) -> Mapping[str, int] | None:
@@ -228,7 +239,7 @@ def _choice(file: pathlib.Path, name: str, entry: Any) -> Choice | None:
         ):
             if not (unknown := {backend, *plans} - {None, *_BACKENDS}):
                 return Choice(backend, plans)
-            fault = f"the back ends are {' and '.join(_BACKENDS)}, not {' or '.join(sorted(map(repr, unknown)))}"
+            fault = f"the back ends are triton, pallas and xla, not {' or '.join(sorted(map(repr, unknown)))}"
         case _:
             fault = f"it is damaged ({entry!r})"
     message = (

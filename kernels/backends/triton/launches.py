@@ -104,7 +104,9 @@ def persistent(
     for result in filter(geometry.sums_over_rows, call.results):
         if result.layout and result.layout.slabs:
             groups = zip(geometry.group_axes, geometry.groups, strict=True)
-            programs = max(1, result.layout.slabs // math.prod(n for run, n in groups if run[0] in result.broadcast))
+            fitting, left = divmod(result.layout.slabs, math.prod(n for run, n in groups if run[0] in result.broadcast))
+            if not (result.layout.can_be_refitted and (left or call.spec.sm_margin)):
+                programs = max(1, fitting)
 
     def written(result: Operand) -> Operand:
         shape = result._replace(broadcast=() if result.is_wide else call.spec.axes).within(call.shape).shape
@@ -235,8 +237,9 @@ class _Launcher:
         keeps = _MEAN if k in self.job.means else _SPREAD if k - 1 in self.job.means else _SUM
         keeps = _SQUARES if keeps == _SUM and k in self.job.moments else keeps
         keeps = _MAX if (layout := outputs[k].layout) and layout.reduction == "max" else keeps
+        gaps = (layout and layout.gaps) or (0,) * outputs[k].pieces
         first = sum(before.pieces for before in outputs[:k])
-        return self._array(outputs[k]) | place | dict(first=first, is_summed=is_summed, keeps=keeps)
+        return self._array(outputs[k]) | place | dict(first=first, is_summed=is_summed, keeps=keeps, gaps=gaps)
 
     def _grid(self, row_programs: int, column_programs: int) -> tuple[int, Fields]:
         """Numbers the programs in memory order, so that those running together touch neighbouring addresses."""

@@ -76,7 +76,7 @@ def vector_of(call: Call) -> int:
     """The columns of a piece that a thread takes at a time. An 8-bit array gets half an access, to save registers."""
     activations = [t for t in call.tensors.values() if t.is_activation] or [call.largest]
     vector = max(_ACCESS_BYTES // max(2, t.dtype.itemsize) // t.interleaved for t in activations)
-    pieces = max(t.pieces for t in activations)
+    pieces = max(t.pieces // (t.layout.runs if t.layout else 1) for t in activations)
     return max(1, min(vector, next_power_of_two(_MOST_COLUMNS[call.kind] // pieces + 1) // 2))
 
 

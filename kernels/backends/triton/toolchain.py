@@ -28,7 +28,6 @@ from fusednorm.kernels.backends.triton import plans
 from fusednorm.kernels.backends.triton.constants import Constants, triton_dtype
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.compat import lowering_rules, staging
-from fusednorm.kernels.hlo.traffic import KERNEL_NOTE
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import stored
 from fusednorm.kernels.ir.spec import logger
@@ -121,22 +120,12 @@ def version_conflict() -> str | None:
     return None
 
 
-def _can_join_a_group(launch: Launch) -> bool:
-    """Whether it works out all of its call's formulas, as they stand, and nobody asked for this very kernel."""
-    call = launch.call
-    is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.moments
-    return is_whole and not call.region.is_merged and call.spec.implementation is None
-
-
 def launch_on_gpu(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array]:
     def lower(ctx: Any, values: Sequence[Any]) -> Sequence[Any]:
         # jax-triton compiles as it lowers, and takes a size past 32 bits only in 64-bit mode.
         with _compiling(launch), jax.enable_x64(jax.config.jax_enable_x64 or max(launch.sizes) >= 2**31):
             lowered = lowering_rules.lower_untyped(functools.partial(_triton_call, launch, gpu), ctx, values)
             _forget_old_kernels(kernel_of(launch.source, launch.name))
-        note = noted.note_of(launch)
-        for key in (KERNEL_NOTE, noted.KEY) if _can_join_a_group(launch) else (KERNEL_NOTE,):
-            lowering_rules.annotate(lowered[0].owner, key, note)
         return lowered
 
     return staging.stage(lower, arrays, stored(launch.outputs))
@@ -150,6 +139,7 @@ def _triton_call(launch: Launch, gpu: Gpu, *arrays: jax.Array) -> list[jax.Array
         kernel=kernel_of(launch.source, launch.name),
         grid=launch.programs,
         name=launch.name,
+        serialized_metadata=noted.note_of(launch).encode(),
         compute_capability=gpu.compute_capability,
         c=Constants(launch.constants),
         **({"out_type": types, "backend_options": options} if is_new_jax_triton() else {"out_shape": types, **options}),

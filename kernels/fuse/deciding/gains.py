@@ -11,13 +11,17 @@ from collections.abc import Mapping
 from fusednorm.kernels.backends import defaults
 from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.machine_code import arithmetic
+from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.planning.geometry import Geometry
 from fusednorm.kernels.backends.triton import plans
 from fusednorm.kernels.backends.triton.codegen import cheaper
 from fusednorm.kernels.fuse.deciding.merged import Merged, bytes_read
-from fusednorm.kernels.fuse.decisions import Build, Verdict
+from fusednorm.kernels.fuse.decisions import Build, Decisions, Entry, Kernel, Verdict
+from fusednorm.kernels.fuse.formulas import kinds
 from fusednorm.kernels.fuse.formulas.calls import Translation
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+from fusednorm.kernels.hlo import accesses
+from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.ir.spec import Call
 from fusednorm.kernels.ir.table import COMPARISONS, ELEMENTWISE
 from fusednorm.kernels.ir.values import Value, in_order
@@ -56,13 +60,13 @@ def _is_scattered(call: Call) -> bool:
     return geometry.rows_are_contiguous and any(is_short)
 
 
-def _is_usable(build: Build, verdict: Verdict) -> bool:
+def is_usable(build: Build, verdict: Verdict) -> bool:
     return verdict.fits and (build.is_forced or not verdict.spills)
 
 
 def is_as_hoped(build: Build, verdict: Verdict) -> bool:
     """Whether a search that did not know the verdict would have chosen the same with it."""
-    return _is_usable(build, verdict) and (build.is_forced or verdict.arithmetic_share <= _FREE_SHARE)
+    return is_usable(build, verdict) and (build.is_forced or verdict.arithmetic_share <= _FREE_SHARE)
 
 
 def best_build(call: Call, verdicts: Verdicts) -> Build:
@@ -70,13 +74,15 @@ def best_build(call: Call, verdicts: Verdicts) -> Build:
     if call.spec.needs_kernel:
         if _least_share(call) > _MOST_FORCED_SHARE:
             raise DeclinedError(Reason.TOO_LARGE, "it has too many operations")
+    elif tuning.loses_to_xla(call):
+        raise DeclinedError(Reason.MEASURED)
     elif reason := defaults.unsuited_layout(call):
         raise DeclinedError(Reason.SHAPE, reason)
     elif _is_scattered(call):
         raise DeclinedError(Reason.SHAPE, "its rows are too short to read apart")
     first = triton_backend.plan_for(call)
     for plan in itertools.islice(itertools.chain([first], plans.with_fewer_registers(call, first)), _PLANS_TRIED):
-        if _is_usable(build := Build(call, plan), verdicts.get(build, Verdict())):
+        if is_usable(build := Build(call, plan), verdicts.get(build, Verdict())):
             return build
     raise DeclinedError(Reason.TOO_LARGE, "it would spill registers")
 
@@ -102,4 +108,26 @@ def cost_as_it_is(translation: Translation) -> int:
 
 
 def least_gain(merged: Merged, cost_before: float) -> float:
-    return -math.inf if merged.build.is_forced else cost_before * _LEAST_GAIN
+    """What a merge must gain more than. One that gives our RMSNorm its whole range need only lose no byte."""
+    if merged.build.is_forced:
+        return -math.inf
+    return -1 if any(map(kinds.lacks_range, merged.replaced)) else cost_before * _LEAST_GAIN
+
+
+def _bytes_by_computation(program: Program, decisions: Decisions) -> list[float]:
+    new = {schedule.computation: schedule.entries for schedule in decisions.schedules}
+
+    def moved(entry: Entry) -> float:
+        if isinstance(entry, Kernel):
+            return sum(entry.moved_bytes)
+        is_a_kernel = entry.opcode in ("fusion", "custom-call") and entry.operands
+        return float(sum(accesses.bytes_moved(entry, entry))) if is_a_kernel else 0
+
+    return [sum(map(moved, new.get(each, each.in_order))) for each in program.launching()]
+
+
+def pays_to_split(whole: tuple[Program, Decisions], in_parts: tuple[Program, Decisions]) -> bool:
+    """Whether no computation moves more bytes with its joins split, and they save a good share of their own."""
+    before, after = _bytes_by_computation(*whole), _bytes_by_computation(*in_parts)
+    saved = [old - new for old, new in zip(before, after, strict=True)]
+    return min(saved) >= 0 and sum(saved) > _LEAST_GAIN * sum(node.type.nbytes for node in whole[1].joins)

@@ -14,9 +14,11 @@ from fusednorm.kernels.fuse.decisions import Target
 from fusednorm.kernels.fuse.formulas import arithmetic, calls, kinds
 from fusednorm.kernels.fuse.formulas.addresses import Frame
 from fusednorm.kernels.fuse.formulas.calls import Translation
+from fusednorm.kernels.fuse.formulas.reading import Sources
+from fusednorm.kernels.fuse.formulas.results import Result
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding, Rounding
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason, Refusal
-from fusednorm.kernels.hlo import editing
+from fusednorm.kernels.hlo import editing, joins
 from fusednorm.kernels.hlo.ordering import Order
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
@@ -30,6 +32,9 @@ class Legality:
         """`left_twins` are kernels that must stay XLA's, and their twins with them."""
         self.steps, self.order, self.target, self._left_twins = steps, Order(steps), target, left_twins
         self.obstacle = functools.cache(self._obstacle)
+        self._layers = set(filter(kinds.is_a_layers, steps.of_node.values()))
+        self._marked = set(filter(kinds.is_marked, steps.of_node.values()))
+        self.reused: dict[Node, Array] = {}  # As in `Sources`.
         self._alone: dict[tuple[Step, Frame], Translation | Refusal] = {}
 
     @functools.cached_property
@@ -51,11 +56,18 @@ class Legality:
         return Refusal(Reason.ROUNDING) if step.node in self._left_twins or step in self._held_back else None
 
     def _own_obstacle(self, step: Step) -> Refusal | None:
-        if not kinds.is_marked(step):
-            return Refusal(Reason.FORCED if kinds.is_kept_for_xla(step) else Reason.OUTSIDE)
+        if kinds.is_kept_for_xla(step):
+            return Refusal(Reason.FORCED)
+        if step not in self._marked and not self._layers:
+            return Refusal(Reason.OUTSIDE)
         if not all(itertools.starmap(arithmetic.can_reinterpret, kinds.reinterpretations(self.steps, step))):
             return Refusal(Reason.OPERATION, "it packs or unpacks an array's bits")
         return kinds.obstacle(step)
+
+    def is_asked_for(self, group: Sequence[Step]) -> bool:
+        """Whether all of those steps are under `fuse`, or one is a layer's, which brings its neighbours."""
+        old = replaced_by(group)
+        return self._marked.issuperset(old) or not self._layers.isdisjoint(old)
 
     def _translated(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Translation:
         def is_inlined(array: Array) -> bool:
@@ -73,7 +85,7 @@ class Legality:
         )
         rounding, has_derivatives = KernelsRounding(self._rounding, outputs), any(map(kinds.has_derivatives, old))
         setting = calls.Setting(spec, self.target.gpu, kinds.direction(old), has_derivatives, rounding)
-        translation = calls.translate(self.steps, frame, outputs, is_inlined, setting)
+        translation = calls.translate(self.steps, frame, outputs, Sources(is_inlined, self.reused), setting)
         if not rounding.repeated.issubset(old):
             raise DeclinedError(Reason.ROUNDING, "it would work out again a value whose last bit matters")
         return translation
@@ -91,15 +103,22 @@ class Legality:
 
     def refusal_to_join(self, step: Step, members: Sequence[Step], frame: Frame) -> Refusal | None:
         group = [*members, step]
+        if not self.is_asked_for(group):
+            return Refusal(Reason.OUTSIDE)
         if not self.order.places(group):
             return Refusal(Reason.ORDER)
+        if _has_several_rows_for_each(step, frame):
+            return Refusal(Reason.LAYOUT, "it has several rows for each of the norm's")
         try:
             for member in group:
                 for result in self.alone(member, frame).outputs.values():
                     if result.slab and any(reader in group for reader in result.array.readers):
                         return Refusal(Reason.SUM_OVER_ROWS)
-                    if result.updates and any(reader in group for reader in result.array.readers):
+                    readers = (each for each in result.array.readers if not joins.continues(each, result.array))
+                    if result.updates and any(reader in group for reader in readers):
                         return Refusal(Reason.LOOP_INDEX, "it reads an array that it updates")
+            if any(joins.continues(each, array) for each in group for member in group for array in member.writes):
+                self._translated(group, frame)  # Parts that can each be read may not lie alike.
         except DeclinedError as error:
             return error.refusal
         return None
@@ -121,6 +140,13 @@ class Legality:
         return translation
 
 
+def _has_several_rows_for_each(step: Step, frame: Frame) -> bool:
+    """Whether it is another norm, or a join, that would fill each row with pieces. Those take minutes to compile."""
+    if (launch := kinds.own_launch(step)) and launch.call.region.plain:
+        return kinds.frames(step)[0].rows > frame.rows
+    return joins.can_be_split(step) and step.writes[0].type.size > 2 * frame.rows * frame.width
+
+
 def _check_that_triton_takes(call: Call) -> None:
     objection = next(choice.in_turn(call))[1]
     if objection and objection.is_fault:
@@ -133,6 +159,12 @@ def _check_that_triton_takes(call: Call) -> None:
         raise DeclinedError(Reason.UNSUPPORTED, objection.reason)
 
 
+def _fits_a_layers(size: int, result: Result) -> bool:
+    """Whether so many partial sums are those of the layer's array, or can be refitted to it."""
+    can_be_refitted = result.slab == result.size and size // result.array.type.size < editing.most_slabs(False)
+    return size == result.array.type.size or can_be_refitted
+
+
 def check_launches(merged: Merged) -> None:
     """Declines a kernel whose plan breaks what its arrays, or XLA's emitters, need."""
     build, translation = merged.build, merged.translation
@@ -140,7 +172,7 @@ def check_launches(merged: Merged) -> None:
         raise DeclinedError(Reason.SHAPE, "its blocks are wider than a tile's")
     for operand in build.launches[-1].outputs:
         result = translation.outputs[operand.name]
-        if result.slabs and operand.stored_shape != (result.array.type.size,):
+        if result.slabs and not _fits_a_layers(math.prod(operand.stored_shape), result):
             raise DeclinedError(Reason.SUM_OVER_ROWS, "its partial sums would not fit in our layer's")
         if result.finish:
             size = result.finish.summing.type.size

@@ -41,7 +41,15 @@ class Merged:
         if call.kind == "forward" and self.build.plan.segment < call.width:  # It reads a row again for each exchange.
             for each in exchanges.of_call(call).exchanges:
                 total += sum(call.tensors[name].nbytes for name in loaded_names(each.terms))
-        return total
+        return total + sum(2 * results[name].array.type.nbytes for name in self.refitted)
+
+    @property
+    def refitted(self) -> list[str]:
+        """The results that are a layer's partial sums, and have another number of slabs than its reader expects."""
+        results, written = self.translation.outputs, self.build.launches[-1].outputs
+        return [
+            t.name for t in written if results[t.name].slabs and t.stored_shape != (results[t.name].array.type.size,)
+        ]
 
     @property
     def holds_its_rows(self) -> bool:
@@ -57,7 +65,7 @@ class Merged:
 
     def _overwritable(self) -> Iterator[tuple[Array, Array]]:
         """Each result, with an operand whose elements it needs before it can write in their places."""
-        (call, inputs, outputs), launch = self.translation, self.build.launches[-1]
+        (call, inputs, outputs, _), launch = self.translation, self.build.launches[-1]
         if launch.plan.tile_rows * launch.plan.block < launch.plan.threads:
             return  # Some threads would hold copies.
         arrays = list(inputs.values())
@@ -69,6 +77,18 @@ class Merged:
                 is_needed = all(load in needed for load, needed in zip(operand.loads, needs, strict=True))
                 if is_needed and arrays.count(inputs[operand.name]) == 1:
                     yield outputs[result.name].array, inputs[operand.name]
+
+    @property
+    def programs(self) -> int:
+        return self.build.launches[-1].programs
+
+    def with_margin(self, sms: int) -> "Merged":
+        """The same kernel, with a grid that leaves so many SMs to others if it is persistent."""
+        call = self.build.call
+        call = dataclasses.replace(call, spec=dataclasses.replace(call.spec, sm_margin=sms))
+        return dataclasses.replace(
+            self, translation=self.translation._replace(call=call), build=self.build._replace(call=call)
+        )
 
     def as_step(self) -> Step:
         results = self.translation.outputs.values()

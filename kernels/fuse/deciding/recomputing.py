@@ -31,12 +31,7 @@ def _without(search: Search, array: Array, step: Step, frames: list[Frame]) -> t
             if not any(each is not array and each.readers for each in step.writes):
                 return None, before
             merged = search.merged([step], frame, [array])
-            reads = merged.translation.inputs.values()
-            is_ready = all(
-                each.writer is None or search.order.position[each.writer] < search.order.position[step]
-                for each in reads
-            )
-            if is_ready and all(search.order.is_intact(each, step) for each in reads if each not in step.reads):
+            if all(search.order.can_read(step, each) for each in merged.translation.inputs.values()):
                 return merged.as_step(), before - gains.cost(merged, search.verdicts)
     return None
 
@@ -45,7 +40,7 @@ def _drop(search: Search, array: Array) -> bool:
     steps = [step for step in (array.writer, *array.readers) if step]
     if not array.writer or not 0 < len(array.readers) <= _MOST_READERS:
         return False
-    if not all(step.replacement or search.is_open(step) for step in steps):
+    if not (search.legality.is_asked_for(steps) and all(step.replacement or search.is_open(step) for step in steps)):
         return False
     frames = _frames(search, steps)
     if not any(array.type.size * 2 >= frame.rows * frame.width and frame.rows >= _FEWEST_ROWS for frame in frames):

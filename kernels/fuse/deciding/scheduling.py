@@ -15,9 +15,8 @@ def _output(name: str, merged: Merged, lives: Lives) -> Output:
     assert array.origin is not None
     taken = next((name for name, given in inputs.items() if given is lives.taken.get(array)), None)
     partial = Partial(finish.step.instruction, finish.result, finish.summing, result.slabs_last) if finish else None
-    return Output(
-        array.origin.instruction, array.index, array.type, f"{name}_before" if result.updates else taken, partial
-    )
+    overwrites = f"{name}_before" if result.updates else taken
+    return Output(array.origin.instruction, array.index, array.type, overwrites, partial, name in merged.refitted)
 
 
 def _kernel(merged: Merged, lives: Lives) -> Kernel:
@@ -30,6 +29,7 @@ def _kernel(merged: Merged, lives: Lives) -> Kernel:
         {name: _output(name, merged, lives) for name in outputs},
         tuple(moved),
         kinds.subject(next(filter(kinds.frames, merged.replaced), merged.replaced[0])),
+        merged.translation.starts,
     )
 
 

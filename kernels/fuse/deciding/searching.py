@@ -10,10 +10,13 @@ from fusednorm.kernels.fuse.deciding import gains
 from fusednorm.kernels.fuse.deciding.legality import Legality, check_launches
 from fusednorm.kernels.fuse.deciding.memory import Budget
 from fusednorm.kernels.fuse.deciding.merged import Merged, merged_of, replaced_by
+from fusednorm.kernels.fuse.deciding.overlapping import Overlaps
 from fusednorm.kernels.fuse.formulas import kinds, results
 from fusednorm.kernels.fuse.formulas.addresses import Frame
 from fusednorm.kernels.fuse.formulas.calls import Translation
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason, Refusal
+from fusednorm.kernels.hlo import joins
+from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step
 from fusednorm.kernels.ir.table import OF_A_ROW
 from fusednorm.kernels.ir.values import in_order
@@ -45,16 +48,16 @@ class Search:
         self.legality, self.order, self.verdicts, self._budget = legality, legality.order, verdicts, budget
         self.attempts: dict[Step, Attempt] = {}  # For each step, the largest group that it was tried in.
         self._finishing: set[Step] = set()  # XLA's steps that now finish our partial sums.
-        self.seeds = self._seeds()
+        self._overlaps, self.seeds = Overlaps(self.order), self._seeds()
 
     def _seeds(self) -> list[Step]:
-        """The marked steps with a reduction, but for those that only go on with what a reduction left."""
+        """The reductions of layers and under `fuse`, but for those that only go on with what a reduction left."""
         found, summaries = [], set[Array]()
         for step in self.order.steps:
             largest = max(step.reads, key=lambda array: array.type.size, default=None)
             if largest in summaries and not self.legality.obstacle(step):
                 summaries.update(array for array in step.writes if array.type.size <= MOST_SPREAD * largest.type.size)
-            elif kinds.is_marked(step) and kinds.frames(step):
+            elif self.legality.is_asked_for([step]) and kinds.frames(step):
                 summaries.update(kinds.sums_of(step))
                 found.append(step)
         return found
@@ -62,6 +65,13 @@ class Search:
     @property
     def chosen(self) -> list[Merged]:
         return list(filter(None, map(merged_of, self.order.steps)))
+
+    @property
+    def joins(self) -> list[Node]:
+        """The kernels that are left beside a group because their parts have other rows than their whole."""
+        refused = (pair for attempt in self.attempts.values() for pair in attempt.refused.items())
+        found = dict.fromkeys(step for step, refusal in refused if refusal.reason is Reason.LAYOUT)
+        return [step.instruction for step in found if self.is_open(step) and joins.can_be_split(step)]
 
     def is_open(self, step: Step) -> bool:
         """Whether it is still one of XLA's steps that a group could take."""
@@ -117,8 +127,8 @@ class Search:
     def _may_stand_alone(self, seed: Step, frame: Frame) -> bool:
         """Whether a kernel of ours is wanted for the seed by itself, or may gain even so, by smaller partial sums."""
         written = self.legality.alone(seed, frame).outputs.values()
-        is_forced = kinds.is_forced(seed) and not kinds.own_launch(seed)
-        return is_forced or any(result.finish and result.finish.step is not seed for result in written)
+        is_wanted = (kinds.is_forced(seed) and not kinds.own_launch(seed)) or kinds.lacks_range(seed)
+        return is_wanted or any(result.finish and result.finish.step is not seed for result in written)
 
     def _frames(self, seed: Step) -> list[Frame]:
         found, steps = kinds.frames(seed), self.legality.steps
@@ -157,13 +167,20 @@ class Search:
         return best
 
     def take(self, replaced: Sequence[tuple[Collection[Step], Step | None]], steps: list[Step]) -> bool:
-        """Takes that order, in which each new step stands for some old ones, unless it needs too much memory."""
+        """Takes that order, in which each new step stands for some old ones, unless it costs memory or an overlap."""
+        if not self._overlaps.are_kept_by(steps):
+            return False
         new = [merged for _, step in replaced if step and (merged := merged_of(step))]
         if not self._budget.admits(steps, is_forced=any(merged.build.is_forced for merged in new)):
             return False
         self.order.replace(replaced, steps)
         self._finishing.update(r.finish.step for merged in new for r in merged.translation.outputs.values() if r.finish)
         return True
+
+    def swap(self, old: Step, merged: Merged) -> bool:
+        """Puts that kernel where the step is, if it can `take` that."""
+        new = merged.as_step()
+        return self.take([([old], new)], [new if step is old else step for step in self.order.steps])
 
     def _is_still_good(self, proposal: Proposal) -> bool:
         translation = proposal.merged.translation
@@ -186,16 +203,21 @@ class Search:
             if found := planned if is_good else next(filter(None, again), None):
                 self._take_what_fits(found)
 
+    def _orders(self, proposal: Proposal, step: Step) -> Iterator[list[Step]]:
+        return map(self._overlaps.filled, self.order.orders(proposal.members, step))
+
     def _take_what_fits(self, whole: Proposal) -> None:
-        """A group holds all of its results at once, so a smaller one may need less memory."""
+        """A group holds all of its results at once and runs in one place, so a smaller one may do instead."""
         found: Proposal | None = whole
+        keeps_overlaps = any(map(self._overlaps.are_kept_by, self._orders(whole, whole.merged.as_step())))
         while found:
             step, count = found.merged.as_step(), len(found.members)
-            if any(self.take([(found.members, step)], each) for each in self.order.orders(found.members, step)):
+            if any(self.take([(found.members, step)], each) for each in self._orders(found, step)):
                 break
             found = self._proposal(whole.seed, whole.merged.frame, count - 1) if count > 1 else None
         if found is not whole:
-            self.attempts |= dict.fromkeys(whole.members, Attempt(whole.members, Refusal(Reason.MEMORY)))
+            refusal = Refusal(Reason.MEMORY if keeps_overlaps else Reason.OVERLAP)
+            self.attempts |= dict.fromkeys(whole.members, Attempt(whole.members, refusal))
 
 
 def _uses_its_sums(merged: Merged) -> bool:

@@ -1,12 +1,11 @@
 """XLA's elementwise instructions as values. Only an explicit cast rounds here, and `rounding.py` decides the rest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.ir.table import ELEMENTWISE, LOGIC, SHIFTS
 from fusednorm.kernels.ir.values import ONE, ZERO, Value, apply, constant, holds_exactly, is_exact, power
@@ -140,39 +139,3 @@ def value_of(node: Node, arguments: Sequence[Value]) -> Value:
         case "reduce-precision":
             return apply("reduce_precision", x, attribute=(node.message.exponent_bits, node.message.mantissa_bits))
     return apply(_NAMED[node.opcode], *arguments)
-
-
-Start = tuple[
-    Node | None, int, int, int
-]  # A parameter, its sign, an offset, and what is added if their sum is negative.
-
-
-def _start(place: Node, known: Mapping[Node, Start | None]) -> Start | None:
-    """What that instruction is as a slice's start, given what its operands are."""
-    given = [known[operand] for operand in place.operands]
-    if place.number is not None:
-        return (None, 0, int(place.number), 0) if is_integer(place.type.dtype) else None
-    if place.opcode == "parameter" and place.type.dtype.name in ("int32", "int64"):
-        return place, 1, 0, 0
-    if place.opcode in ("bitcast", "copy") and not place.reinterprets:
-        return given[0]
-    if place.opcode in ("add", "subtract") and given[0] and given[1]:
-        (a, first, start, wraps), (b, second, offset, also_wraps) = given[0], given[1]
-        sign = 1 if place.opcode == "add" else -1
-        if not ((a and b) or wraps or also_wraps):
-            return a or b, first + sign * second, start + sign * offset, 0
-    if place.opcode == "select" and place.operands[0].message.direction == "LT" and given[1] and given[2]:
-        (tested, zero), negative, other = place.operands[0].operands, given[1], given[2]
-        is_one_counter = other[0] and negative[:2] == other[:2] and not (negative[3] or other[3])
-        if is_one_counter and zero.number == 0 and known[tested] == other:
-            return *other[:3], negative[2] - other[2]
-    return None
-
-
-def counted(place: Node) -> Start:
-    known: dict[Node, Start | None] = {}
-    for node in place.cone():
-        known[node] = _start(node, known)
-    if not (start := known[place]):
-        raise DeclinedError(Reason.LOOP_INDEX, "it works out where a slice starts")
-    return start

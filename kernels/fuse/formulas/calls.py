@@ -4,17 +4,19 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from fusednorm.kernels.fuse.decisions import Start
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds, recognizing, results
 from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, NeedsAxisError, NeedsPiecesError
-from fusednorm.kernels.fuse.formulas.reading import Reader
+from fusednorm.kernels.fuse.formulas.reading import Reader, Sources
 from fusednorm.kernels.fuse.formulas.results import Result
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+from fusednorm.kernels.hlo.starts import Told
 from fusednorm.kernels.hlo.steps import Array, Steps
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.operands import Layout, Operand, Role, full_shape
@@ -43,6 +45,7 @@ class Translation(NamedTuple):
     call: Call
     inputs: dict[str, Array]
     outputs: dict[str, Result]
+    starts: dict[str, Start]
 
 
 class _Builder:
@@ -51,8 +54,10 @@ class _Builder:
         self.axis = len(reader.frame.outer)
         self.shape = (*reader.frame.outer, reader.frame.width, *reader.frame.inner)
         self.dtype = np.dtype("float64" if np.dtype("float64") in reader.dtypes else "float32")
-        self.operands: dict[Operand, Array] = {}
-        self._counters: dict[Array, str] = {}
+        self.operands: list[Operand] = []
+        self.arrays: dict[str, Array] = {}  # Those of the operands, and those that the starts are worked out from.
+        self.starts: dict[str, Start] = {}
+        self._counters: dict[Array | Told, str] = {}
         self.loads: dict[Value, Value] = {}
 
         used = set(in_order(value for result in found for value in result.pieces.values()))
@@ -94,6 +99,16 @@ class _Builder:
                 return turns
         return 1 if len(starts) == 1 else None
 
+    def _gaps(self, address: Address, starts: Sequence[int]) -> tuple[int, ...]:
+        """As in `Layout`, for pieces that lie in several runs of one length. Empty if they don't."""
+        for length in (n for n in range(len(starts), 0, -1) if len(starts) % n == 0):
+            runs = [[start - starts[k] for start in starts[k : k + length]] for k in range(0, len(starts), length)]
+            if all(run == runs[0] for run in runs) and (turns := self._turns(address, runs[0])):
+                reach = length * self._frame.width * self._along(address)[0] // turns
+                gaps = (starts[k - k % length] - starts[0] - k // length * reach for k in range(len(starts)))
+                return tuple(gaps) if len(runs) > 1 else ()
+        return ()
+
     def _described(self, name: str, dtype: np.dtype, address: Address, starts: Sequence[int], size: int) -> Operand:
         if not (turns := self._turns(address, starts)):
             raise DeclinedError(Reason.LAYOUT, "it writes a row in scattered pieces")
@@ -119,19 +134,28 @@ class _Builder:
             layout=Layout(strides, starts[0], size, moves),
         )
 
-    def _extra(self, name: str, array: Array) -> str:
-        layout = Layout((0,) * len(self.shape), 0, array.type.size)
-        self.operands[Operand(name, array.type.dtype, (1,) * len(self.shape), "scalar", layout=layout)] = array
-        return name
+    def _extra(self, name: str, dtype: np.dtype, size: int) -> None:
+        layout = Layout((0,) * len(self.shape), 0, size)
+        self.operands.append(Operand(name, dtype, (1,) * len(self.shape), "scalar", layout=layout))
 
-    def _counter(self, array: Array) -> str:
-        if array not in self._counters:
-            self._counters[array] = self._extra(self._name("counter"), array)
-        return self._counters[array]
+    def _counter(self, counter: Array | Told) -> str:
+        if counter in self._counters:
+            return self._counters[counter]
+        name = self._counters[counter] = self._name("counter")
+        if isinstance(counter, Told):
+            names = {node: f"{name}_from_{k}" for k, node in enumerate(counter.arrays)}
+            self.arrays |= {names[node]: array for node, array in counter.arrays.items()}
+            self.starts[name] = Start(counter.place, names)
+            self._extra(name, np.dtype("int32"), 1)
+        else:
+            self.arrays[name] = counter
+            self._extra(name, counter.type.dtype, counter.type.size)
+        return name
 
     def _add_input(self, array: Array, address: Address, pieces: Sequence[tuple[int, Value]]) -> None:
         operand = self._described("", array.type.dtype, address, [start for start, _ in pieces], array.type.size)
-        self.operands[operand] = array
+        self.operands.append(operand)
+        self.arrays[operand.name] = array
         self.loads.update(zip((load for _, load in pieces), operand.loads, strict=True))
 
     def output(self, result: Result) -> tuple[Operand, Pieces]:
@@ -139,16 +163,20 @@ class _Builder:
         dtype = self.dtype if result.finish else result.array.type.dtype
         if len({address._replace(start=0) for address in addresses}) > 1 or (result.slab and dtype != self.dtype):
             raise DeclinedError(Reason.LAYOUT, "it sums in a narrow dtype, or writes a row in scattered pieces")
-        operand = self._described("y", dtype, addresses[0], [address.start for address in addresses], result.size)
+        starts = [address.start for address in addresses]
+        gaps = self._gaps(addresses[0], starts) if result.updates else ()
+        starts = [start - gap for start, gap in zip(starts, gaps, strict=True)] if gaps else starts
+        operand = self._described("y", dtype, addresses[0], starts, result.size)
         assert operand.layout is not None
         if result.updates:
-            self._extra(f"{operand.name}_before", result.updates)
+            self.arrays[f"{operand.name}_before"] = result.updates
+            self._extra(f"{operand.name}_before", result.updates.type.dtype, result.updates.type.size)
         values = tuple(result.pieces[address] for address in addresses)
         if operand.repeated > 1 and (result.slab or not blocks.fits(self._frame, operand.repeated)):
             raise DeclinedError(Reason.LAYOUT, "it writes one number for several columns")
         is_rounded = arithmetic.is_float(dtype) and dtype.itemsize < self.dtype.itemsize
         values = tuple(_stored(value, dtype) for value in values) if is_rounded else values
-        layout = operand.layout._replace(slab=result.slab, slabs=result.slabs, slabs_last=result.slabs_last)
+        layout = operand.layout._replace(slab=result.slab, slabs=result.slabs, slabs_last=result.slabs_last, gaps=gaps)
         if result.finish:
             layout = layout._replace(reduction=str(kinds.reduction_of(result.finish.summing)))
         return operand._replace(layout=layout), values
@@ -182,11 +210,8 @@ def _translated(reader: Reader, arrays: Sequence[Array], setting: Setting) -> Tr
     if full_shape(operand.shape for operand in operands) != builder.shape:  # A call takes its shape from its operands.
         operands += (Operand("extent", builder.dtype, builder.shape, "scalar"),)
     call = Call("backward" if is_persistent or has_derivatives else "forward", spec, region, operands, outputs, gpu)
-    return Translation(
-        call,
-        {operand.name: array for operand, array in builder.operands.items()},
-        {output.name: result for output, result in zip(outputs, found, strict=True)},
-    )
+    written = {output.name: result for output, result in zip(outputs, found, strict=True)}
+    return Translation(call, builder.arrays, written, builder.starts)
 
 
 def _cuts(frame: Frame) -> Iterator[Frame]:
@@ -195,15 +220,13 @@ def _cuts(frame: Frame) -> Iterator[Frame]:
             yield Frame(frame.outer, (frame.width // count,), frame.inner, turns)
 
 
-def translate(
-    steps: Steps, frame: Frame, arrays: Sequence[Array], is_inlined: Callable[[Array], bool], setting: Setting
-) -> Translation:
+def translate(steps: Steps, frame: Frame, arrays: Sequence[Array], sources: Sources, setting: Setting) -> Translation:
     """One call that writes those arrays, with its rows cut into the fewest pieces that will do."""
     failures = []
     for cut in _cuts(frame):
         while True:
             try:
-                return _translated(Reader(steps, cut, is_inlined, setting.rounding), arrays, setting)
+                return _translated(Reader(steps, cut, sources, setting.rounding), arrays, setting)
             except NeedsAxisError as needed:
                 cut = cut.split(needed.axis, needed.inner)
             except NeedsPiecesError as failure:

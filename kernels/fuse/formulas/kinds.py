@@ -12,10 +12,10 @@ from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.fuse.formulas import arithmetic
 from fusednorm.kernels.fuse.formulas.addresses import Frame
 from fusednorm.kernels.fuse.reasons import Reason, Refusal
-from fusednorm.kernels.hlo import messages
+from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step, Steps, updated_parameter
-from fusednorm.kernels.ir.spec import FORCED_SCOPE, SCOPE, XLA_SCOPE
+from fusednorm.kernels.ir.spec import FORCED_SCOPE, LAYER_SCOPE, ONE_SUM_SCOPE, SCOPE, UNFUSED_SCOPE, XLA_SCOPE
 from fusednorm.kernels.ir.values import Value
 from fusednorm.kernels.walking import walk
 
@@ -25,17 +25,26 @@ _REDUCTIONS = {("add", 0): "sum", ("maximum", -math.inf): "max", ("minimum", mat
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 
 
+def _readable_launch(node: Node) -> Launch | None:
+    """A layer's launch, if it works out all of its call's formulas and nobody asked for this very kernel."""
+    if not (launch := noted.launch_of(traffic.note_on(node))):
+        return None
+    call = launch.call
+    is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.moments
+    return launch if is_whole and not call.region.is_merged and call.spec.implementation is None else None
+
+
 def own_call(step: Step) -> Node | None:
     """The step's call of one of our layers' kernels. XLA may have wrapped it in a fusion, to read slices in place."""
     found = step.node and (
         step.node.called[0].with_opcode("custom-call") if step.node.opcode == "fusion" else [step.node]
     )
-    return found[0] if found and messages.attribute(found[0].message, noted.KEY) else None
+    return found[0] if found and _readable_launch(found[0]) else None
 
 
 def own_launch(step: Step) -> Launch | None:
     call = own_call(step)
-    return noted.launch_of(messages.attribute(call.message, noted.KEY)) if call else None
+    return _readable_launch(call) if call else None
 
 
 def output_number(array: Array) -> int:
@@ -75,20 +84,36 @@ def scopes(step: Step) -> list[str]:
 
 
 def is_marked(step: Step) -> bool:
-    return any(SCOPE in scope for scope in scopes(step)) and not is_kept_for_xla(step)
+    return any(SCOPE in scope and UNFUSED_SCOPE not in scope for scope in scopes(step)) and not is_kept_for_xla(step)
+
+
+def is_a_layers(step: Step) -> bool:
+    """Whether it is a kernel of one of our layers, or has the sums of its reference, and may bring its neighbours."""
+    origins = (array.origin for array in step.reads if array.origin and not own_launch(array.origin))
+    calls = (node for origin in origins for node in inside(origin) if node.opcode == "custom-call")
+    is_reference = any(LAYER_SCOPE in node.op_name for node in reductions(step))
+    # The sums after one of Pallas's kernels are under the scope too.
+    is_ours = own_launch(step) or (is_reference and not any(LAYER_SCOPE in node.op_name for node in calls))
+    return bool(is_ours) and not is_kept_for_xla(step)
+
+
+def lacks_range(step: Step) -> bool:
+    """Whether it has the root of our RMSNorm in XLA's form, which overflows on rows that a kernel of ours takes."""
+    return any(node.opcode == "rsqrt" and ONE_SUM_SCOPE in node.op_name for node in inside(step))
 
 
 def is_kept_for_xla(step: Step) -> bool:
-    return any(XLA_SCOPE in scope for scope in scopes(step))
+    """Whether some of its work is forced to XLA. A constant does not count, as XLA shares those among kernels."""
+    return any(XLA_SCOPE in node.op_name and node.behind("broadcast").opcode != "constant" for node in inside(step))
 
 
 def is_forced(step: Step) -> bool:
-    return any(FORCED_SCOPE in scope for scope in scopes(step))
+    return any(FORCED_SCOPE in scope and UNFUSED_SCOPE not in scope for scope in scopes(step))
 
 
 def subject(step: Step) -> Node:
     """The instruction that it is named for: its reduction, if that is under the mark."""
-    named = (node for node in inside(step) if SCOPE in node.op_name)
+    named = (node for node in inside(step) if SCOPE in node.op_name or LAYER_SCOPE in node.op_name)
     return max(named, key=lambda node: node.opcode == "reduce", default=step.instruction)
 
 

@@ -7,19 +7,21 @@ arrays lie, and kernels that don't walk the same elements only come out with mor
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusednorm.kernels.backends.planning.geometry import strides_of
-from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds
+from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds, recognizing
 from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, NeedsPiecesError, dense_strides, remapped
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+from fusednorm.kernels.hlo import editing, starts
 from fusednorm.kernels.hlo.program import Node, Type
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
 from fusednorm.kernels.ir.operands import Move, Operand
+from fusednorm.kernels.ir.spec import ONE_SUM_SCOPE
 from fusednorm.kernels.ir.table import OF_A_ROW, REDUCTIONS
 from fusednorm.kernels.ir.values import Load, Value, apply
 
@@ -32,6 +34,13 @@ class Element(NamedTuple):
     step: Step
     source: Node | Value  # An instruction in one of XLA's fusions, or a part of one of our own formulas.
     address: Address
+
+
+class Sources(NamedTuple):
+    """Where a kernel gets its values, if not where XLA's kernels do."""
+
+    is_inlined: Callable[[Array], bool]  # Whether it works that array out.
+    reused: Mapping[Node, Array]  # The instructions whose values it loads.
 
 
 Reading = Generator[Element, Value, Value]  # It asks for the elements that it needs, as a recursion would be too deep.
@@ -55,10 +64,9 @@ def map_of(operand: Operand, shape: tuple[int, ...]) -> Map:
 
 
 class Reader:
-    def __init__(
-        self, steps: Steps, frame: Frame, is_inlined: Callable[[Array], bool], rounding: KernelsRounding
-    ) -> None:
-        self.frame, self.steps, self._is_inlined, self._rounding = frame, steps, is_inlined, rounding
+    def __init__(self, steps: Steps, frame: Frame, sources: Sources, rounding: KernelsRounding) -> None:
+        self.frame, self.steps, self._rounding = frame, steps, rounding
+        self.is_inlined, self._reused = sources
         self._values: dict[Element, Value] = {}
         self.loads: dict[tuple[Array, Address], Value] = {}
         self.dtypes: set[np.dtype] = set()
@@ -83,7 +91,7 @@ class Reader:
 
     def stored(self, step: Step, parameter: Node) -> Array:
         array = self.steps.operand(step, parameter.message.parameter_number)
-        if self._is_inlined(array) or array.type.dtype != parameter.type.dtype:
+        if self.is_inlined(array) or array.type.dtype != parameter.type.dtype:
             raise DeclinedError(Reason.LOOP_INDEX, "it needs an array in memory that it would work out itself")
         return array
 
@@ -106,7 +114,7 @@ class Reader:
         return arithmetic.reinterpreted(value, array.type.dtype, step.node.operands[number].type.dtype)
 
     def _of_array(self, array: Array, address: Address) -> Reading:
-        if array.origin and self._is_inlined(array):
+        if array.origin and self.is_inlined(array):
             source = kinds.source_of(array)
             value = yield Element(array.origin, source, self._in_its_kernel(array, address))
             return self._rounding.of_a_layers_result(array, value) if isinstance(source, Value) else value
@@ -120,6 +128,8 @@ class Reader:
         if isinstance(node, Value):
             return (yield from self._of_own_call(step, node, address))
         self.dtypes.add(node.type.dtype)
+        if node in self._reused:
+            return (yield from self._of_array(self._reused[node], address))
         return self._rounding.of_node(node, (yield from self._of_node(step, node, address)))
 
     def _of_node(self, step: Step, node: Node, address: Address) -> Reading:
@@ -146,6 +156,8 @@ class Reader:
         arguments = []
         for operand in operands:
             arguments.append((yield Element(step, operand, self._alongside(node.type, operand.type, address))))
+        if node.opcode == "rsqrt" and ONE_SUM_SCOPE in node.op_name:
+            return recognizing.with_a_layers_range(arguments[0], self.frame.width)
         return arithmetic.value_of(node, arguments)
 
     def _alongside(self, own: Type, other: Type, address: Address) -> Address:
@@ -182,14 +194,22 @@ class Reader:
 
     def corner(self, step: Step, whole: Type, part: Type, places: list[Node]) -> tuple[int, tuple[Move, ...]]:
         """Where a dynamic slice starts."""
-        start, moves = 0, []
+        start, moves = 0, list[Move]()
         for size, taken, stride, place in zip(whole.shape, part.shape, whole.strides, places, strict=True):
-            if size != taken:
-                counter, sign, offset, wrap = arithmetic.counted(place)
-                if counter is None:
+            if size == taken:
+                continue
+            match starts.counted(place):
+                case None, _, offset, _:
                     start += min(max(offset, 0), size - taken) * stride
-                else:
+                case Node() as counter, sign, offset, wrap:
                     moves.append(Move(self.stored(step, counter), sign, offset, wrap, size - taken, stride))
+                case _ if size - taken > editing.LAST_START or place.type.dtype == np.uint64:
+                    raise DeclinedError(Reason.LOOP_INDEX, "a slice's start needs more than 32 bits")
+                case _ if any(node.called for node in place.cone()):
+                    raise DeclinedError(Reason.LOOP_INDEX, "a slice's start is a reduction's result")
+                case _:
+                    arrays = {node: self.stored(step, node) for node in place.cone() if node.opcode == "parameter"}
+                    moves.append(Move(starts.Told.of(place, arrays), 1, 0, 0, size - taken, stride))
         return start, tuple(moves)
 
     def _part(self, step: Step, node: Node, address: Address) -> Element:

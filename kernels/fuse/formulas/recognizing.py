@@ -4,6 +4,7 @@ Their spelling changes with the version, so a function is known by its values at
 """
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -11,7 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from fusednorm.kernels.ir.table import COMPARISONS
-from fusednorm.kernels.ir.values import Pieces, Value, in_forms, in_order, placeholder, rewritten, work_out
+from fusednorm.kernels.ir.values import (
+    Pieces,
+    Statistics,
+    Value,
+    apply,
+    in_forms,
+    in_order,
+    placeholder,
+    rewritten,
+    work_out,
+)
 
 _NUMPY: dict[str, Any] = {name: getattr(np.ndarray, f"__{name}__") for name in COMPARISONS}
 _NUMPY |= {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative, "abs": np.abs}
@@ -74,3 +85,28 @@ def _without_their_casts(roots: Pieces) -> Pieces:
 def with_functions(roots: Pieces) -> Pieces:
     has_any = any(value.op == "exp" for value in in_order(roots))
     return _without_their_casts(rewritten(roots, {}, _recognized)) if has_any else roots
+
+
+def _with_a_constant(value: Value, op: str) -> tuple[Value, float]:
+    """The other argument of that operation, and its constant. If there is none, the value itself and NaN."""
+    for other, number in itertools.permutations(value.arguments) if value.op == op else ():
+        if number.op == "constant":
+            return other, number.attribute
+    return value, math.nan
+
+
+def with_a_layers_range(variance: Value, width: int) -> Value:
+    """The rsqrt of mean((factor * x)^2) + epsilon, by the statistics of our own kernels, which can't overflow.
+
+    If XLA has put it in any other form, it keeps its own arithmetic.
+    """
+    mean, epsilon = _with_a_constant(variance, "add")
+    total, share = _with_a_constant(mean, "mul")
+    squares = [term for term in total.arguments if term.op == "mul" and len(set(term.arguments)) == 1]
+    is_a_mean = total.op == "sum" and math.isclose(share * len(squares) * width, 1, rel_tol=1e-6)
+    if is_a_mean and len(squares) == len(total.arguments) and epsilon > 0:
+        row, factors = zip(*(_with_a_constant(square.arguments[0], "mul") for square in squares), strict=True)
+        if all(factor == factors[0] > 0 for factor in factors):
+            norm = apply("norm", epsilon / factors[0] ** 2, *row, attribute=Statistics(center=False))
+            return apply("rstd", norm) * (1 / factors[0])
+    return apply("rsqrt", variance)

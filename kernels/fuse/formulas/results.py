@@ -13,6 +13,7 @@ from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds
 from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, composed
 from fusednorm.kernels.fuse.formulas.reading import MOST_PIECES, Reader, in_memory_order, kept_by
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
+from fusednorm.kernels.hlo import joins
 from fusednorm.kernels.hlo.program import Node
 from fusednorm.kernels.hlo.steps import Array, Step, Steps, updated_parameter
 from fusednorm.kernels.ir.table import REDUCTIONS
@@ -56,13 +57,10 @@ def second_stage(steps: Steps, array: Array) -> Finish | None:
     step = next(iter(array.readers), steps.end)
     if len(array.readers) > 1 or not step.node or step.node.opcode != "fusion" or len(array.memory) > 1:
         return None
-    root = step.node.called[0].root
-    if (
-        not (summing := _last_sum(root))
-        or len(step.writes) > 1
-        or kinds.reinterpretations(steps, step)
-        or not kinds.is_marked(step)
-    ):
+    root, is_by_a_layer = step.node.called[0].root, array.origin and not kinds.is_marked(array.origin)
+    if not (kinds.is_marked(step) or is_by_a_layer) or kinds.is_kept_for_xla(step):
+        return None
+    if not (summing := _last_sum(root)) or len(step.writes) > 1 or kinds.reinterpretations(steps, step):
         return None
 
     def is_it(node: Node) -> bool:
@@ -219,6 +217,10 @@ def read(reader: Reader, array: Array) -> Result:
         there = in_memory_order(part.type, updating.type.strides)
         pieces = _throughout(reader, part.type.size)
         values = {reader.remapped(piece, there).plus(corner): reader.value(step, part, piece) for piece in pieces}
+        before = reader.steps.operand(step, parameter.message.parameter_number)
+        if joins.continues(step, before) and reader.is_inlined(before):
+            earlier = read(reader, before)
+            return earlier._replace(array=array, pieces=earlier.pieces | values)
         return Result(array, values, array.type.size, updates=reader.stored(step, parameter))
     frame, summing = reader.frame, _last_sum(source)
     if summing and _is_block_maximum(frame, summing) and not _rest_of(reader.steps, array, source, summing):

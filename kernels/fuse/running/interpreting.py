@@ -21,7 +21,7 @@ from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.compat import jaxprs, lowering_rules, staging
 from fusednorm.kernels.fuse import hook, marking, naming, records
 from fusednorm.kernels.fuse.applying import apply
-from fusednorm.kernels.fuse.deciding import decide
+from fusednorm.kernels.fuse.deciding import decide_with_joins
 from fusednorm.kernels.fuse.decisions import Verdict
 from fusednorm.kernels.fuse.running.executor import Executor, on_memory
 from fusednorm.kernels.fuse.running.on_cpu import Runner
@@ -48,8 +48,7 @@ def _kernel(host_functions: Sequence[Runner], node: Node) -> Runner:
 
     if node.message.target == lowering_rules.HOST_TARGET:  # A layer, or another `fuse`, that is interpreted itself.
         return host_functions[int(node.config)]
-    notes = (messages.attribute(node.message, key) for key in (noted.KEY, traffic.KERNEL_NOTE))
-    if not (launch := next(filter(None, map(noted.launch_of, notes)), None)):
+    if not (launch := noted.launch_of(traffic.note_on(node))):
         raise backends.UnsupportedError(
             f"interpret=True can't run {node.message.target}, which only a GPU has, at {naming.place(node)}. Put fuse "
             "around the parts of the function before and after it. A Pallas layer runs if it has interpret=True too."
@@ -59,8 +58,8 @@ def _kernel(host_functions: Sequence[Runner], node: Node) -> Runner:
 
 class _Interpreted:
     def __init__(self, lowered: relocation.Relocated, host_functions: Sequence[Runner]) -> None:
-        self.program, target = hook.scheduled(lowered.program, _OPTIONS)
-        decisions = decide(self.program, target, judge=lambda build: Verdict())
+        scheduled = hook.scheduled(lowered.program, _OPTIONS)
+        self.program, decisions = decide_with_joins(*scheduled, judge=lambda build: Verdict())
         verify(self.program, decisions)
         stand_in = messages.Instruction(opcode="custom-call")
         merged = Program(apply(self.program, decisions, lambda build: [stand_in] * len(build.launches)))

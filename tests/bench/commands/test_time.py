@@ -19,6 +19,7 @@ from fusednorm.bench.workloads.shapes import PHASES
 from fusednorm.kernels import backends, offline
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.ir import device
+from fusednorm.kernels.tuner import timers
 
 SMALL = "--shape 20x128 --operation rms_norm --mode default"
 BLOCK_ON_XLA = dict(kind="block_time", phase="forward", variant="swapped", implementation="default", status="ok")
@@ -294,7 +295,7 @@ def test_a_decoding_step_is_timed_by_the_wall_clock_as_a_user_would_run_it(bench
     monkeypatch.setattr(Selection, "configs", lambda *arguments: configs(*arguments)[1:])
     monkeypatch.setattr(models, "DECODE_LAYERS", 2)
     monkeypatch.setattr(models, "VARIANTS", ("flax", "swapped"))
-    monkeypatch.setitem(measure.COMPILER_OPTIONS, "an option that XLA rejects", True)
+    monkeypatch.setitem(timers.COMPILER_OPTIONS, "an option that XLA rejects", True)
     monkeypatch.setattr(measure, "race", lambda *arguments: attached.append(cupti.attached) or race(*arguments))
     run = bench("time --operation decode --shape 1x32 --implementation triton")
     assert run.status == 0 and "step of 2 layers 1x32 bfloat16 linen rms_norm: wall clock time with XLA's" in run.out

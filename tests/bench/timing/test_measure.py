@@ -5,11 +5,12 @@ import pathlib
 import jax
 import pytest
 
-from fusednorm.bench.timing import machine, measure, timers
+from fusednorm.bench.timing import machine, measure
 from fusednorm.bench.timing.machine import Machine
 from fusednorm.bench.timing.measure import Runner
 from fusednorm.kernels import offline
 from fusednorm.kernels.ir.device import H100
+from fusednorm.kernels.tuner import timers
 
 
 @pytest.mark.versions
@@ -21,7 +22,7 @@ def test_jax_still_has_the_cupti_binding():
 
 @pytest.mark.versions
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize("options", [measure.COMPILER_OPTIONS, {}], ids=["device time", "defaults"])
+@pytest.mark.parametrize("options", [timers.COMPILER_OPTIONS, {}], ids=["device time", "defaults"])
 def test_kernels_overlap_by_default_but_not_for_device_time(options, tmp_path):
     def chain(x):
         for _ in range(6):  # XLA puts no graph round fewer than five.

@@ -101,6 +101,20 @@ class Program:
         stacking = rng.choice(["once", "scan", "scan", "unrolled", "cond"])
         return cls(tuple(steps), sharding, stacking, rng.random() < 0.4, rng.random() < 0.8, rng.random() < 0.5)
 
+    @classmethod
+    def with_a_layer(cls, seed):
+        """One whose only norm is a layer of ours, and the same with Flax's."""
+        drawn, kind = cls.drawn(seed), ("layer", "rms", "group")[seed % 3]
+        steps = [
+            name
+            for index, name in enumerate(drawn.steps)
+            if name not in NORMS or NORMS.keys().isdisjoint(drawn.steps[:index])
+        ]
+        return [
+            dataclasses.replace(drawn, steps=tuple(norm if name in NORMS else name for name in steps))
+            for norm in (f"own_{kind}", kind)
+        ]
+
     def __str__(self):
         flags = [name for name in ("remat", "trains", "donates") if getattr(self, name)]
         return " ".join([*self.steps, f"by-{self.sharding}", self.stacking, *flags])

@@ -1,11 +1,18 @@
 """What the pass's tests share."""
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import pytest
 
 from fusednorm import fuse
 from fusednorm.kernels import compat, offline
+from fusednorm.kernels.fuse import hook
+from fusednorm.kernels.fuse.applying import apply
+from fusednorm.kernels.fuse.deciding import decide_with_joins
+from fusednorm.kernels.fuse.decisions import Decisions, Verdict
+from fusednorm.kernels.fuse.verifying import verify
 from fusednorm.kernels.hlo import messages, traffic
 from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.report.figures import Counts
@@ -47,6 +54,22 @@ def run_both(step_of, *arrays, bound=2e-5, types=None, **options):
     found, launches = program(*arrays)
     assert_close(found, jax.jit(step_of(as_it_is))(*arrays), bound)
     return merged_names(launches)
+
+
+class Decided(NamedTuple):
+    decisions: Decisions
+    before: traffic.Traffic
+    after: traffic.Traffic
+
+
+def decided(lowered):
+    """What the pass makes of a stamped program if each kernel is as good as it hopes. None is compiled."""
+    scheduled, target = hook.scheduled(lowered)
+    program, decisions = decide_with_joins(scheduled, target, lambda build: Verdict())
+    verify(program, decisions)
+    stand_in = messages.Instruction(opcode="custom-call", target="triton")
+    merged = Program(apply(program, decisions, lambda build: [stand_in] * len(build.launches)))
+    return Decided(decisions, traffic.of_program(scheduled), traffic.of_program(merged))
 
 
 def partial_sums_bytes(compiled):

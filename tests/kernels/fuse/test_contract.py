@@ -187,7 +187,7 @@ def test_the_caches_key_has_the_gpu_the_plans_and_what_is_marked():
 @pytest.mark.pass_fault
 def test_a_fault_leaves_the_program_as_it_was_with_one_warning(monkeypatch):
     monkeypatch.setattr(hook, "apply", lambda *_: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="left this program as it was.*ZeroDivisionError") as caught:
+    with pytest.warns(RuntimeWarning, match="merged nothing in this program.*ZeroDivisionError") as caught:
         after = count(fuse(norm), rows(8208), SCALE)
     assert len(caught) == 1 and after.launches == count(norm, rows(8208), SCALE).launches
     assert str(caught[0].message).startswith(pass_faults.WARNING)

@@ -12,7 +12,7 @@ from fusednorm.kernels.fuse.deciding import memory
 from fusednorm.kernels.fuse.decisions import Verdict
 from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.fuse.verifying import verify
-from fusednorm.kernels.hlo import messages, traffic
+from fusednorm.kernels.hlo import editing, messages, traffic
 from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.ir.device import Gpu
 from tests.kernels.fuse import saved
@@ -49,7 +49,6 @@ LEFT = {
     "rms": Reason.NO_GAIN,
     "sine": Reason.OPERATION,
     "transposed": Reason.LAYOUT,
-    "counter": Reason.LOOP_INDEX,
     "split": Reason.COLLECTIVE,
     "columns": Reason.SUM_OVER_ROWS,
     "outside": Reason.OUTSIDE,
@@ -60,6 +59,13 @@ LEFT = {
 def test_a_reduction_that_is_left_has_its_true_reason(name):
     decisions = decided(load(name))
     assert not decisions.kernels and reasons(decisions) == {LEFT[name]} and decisions.records[0].outcome == "left"
+
+
+def test_a_start_that_is_no_plain_counter_is_worked_out_before_the_kernel(monkeypatch):
+    (kernel,) = decided(load("counter")).kernels
+    assert len(kernel.starts) == 1
+    monkeypatch.setattr(editing, "LAST_START", 2)
+    assert reasons(decided(load("counter"))) == {Reason.LOOP_INDEX}
 
 
 @pytest.mark.parametrize("name", LEFT)

@@ -26,7 +26,6 @@ FUSED = [name for name, place in NEIGHBOURHOODS.items() if not place.by_hand]
 SHARES = {"flax_layer_norm": (0.25, 0.35), "silu_after": (0.45, 0.45), "mish_after": (0.8, 0.8)}
 SHARES |= {"gelu_after": (0.7, 0.7), "exact_gelu_after": (0.7, 0.7)}
 # XLA joins the gradients of Q and K with V's in a kernel that is not along the rows, and that works them out again.
-MOST = {"qkv_slices": 1.57}
 
 
 def failures(name, rows, width, run):
@@ -64,7 +63,7 @@ def check_against_the_least(name, shape, function=None):
     step = offline.compile_for(training_step(as_forward(fused)), Site(name, shape).structs())
     least = place.least_bytes(types)
     assert traffic.count(forward).bytes <= 1.06 * least["forward"]
-    assert traffic.count(step).bytes <= MOST.get(name, 1.06) * least["training"]
+    assert traffic.count(step).bytes <= 1.06 * least["training"]
     for launch in (each for each in noted.launches_in(forward) + noted.launches_in(step) if each.call.region.is_merged):
         verdict = compiling.verdict(Build(launch.call, triton_backend.plan_for(launch.call)))
         most = SHARES.get(name, (0.6, 0.6))["backward" in launch.name]

@@ -1,5 +1,7 @@
 """Random operations beside a norm: the pass never makes a program worse, and never changes its values."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -27,6 +29,25 @@ def test_the_values_are_the_unfused_ones(seed):
 def test_never_worse(seed):
     program = Program.drawn(seed)
     support.counts(program.step, *program.types((8, 1024, 1024), jnp.bfloat16), **program.options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", (0, 2, 10))
+def test_a_layer_alone_is_never_worse_than_its_own_kernels(seed):
+    program, _ = Program.with_a_layer(seed)
+    kept = functools.partial(fuse, implementation="xla")
+    step_of = {support.as_it_is: program.step(kept), fuse: program.step(support.as_it_is)}.get
+    support.counts(step_of, *program.types((8, 1024, 1024), jnp.bfloat16), **program.options)
+
+
+@pytest.mark.slow
+@pytest.mark.machine_code
+@pytest.mark.parametrize("seed", (4, 6, 11))
+def test_a_layer_alone_gives_flaxs_values(seed):
+    program, flax = Program.with_a_layer(seed)
+    types = program.types((2, 128, 32), jnp.float32, support.SMALL_GPU)
+    step_of = {support.as_it_is: flax.step(support.as_it_is), fuse: program.step(support.as_it_is)}.get
+    assert support.run_both(step_of, *program.arrays(types), types=types, bound=1e-4, **program.options)
 
 
 if HAS_GPU:

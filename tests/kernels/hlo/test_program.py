@@ -68,7 +68,7 @@ def test_no_step_passes_a_write_to_what_it_reads(program):
     merged = object()
     for new in order.orders([steps["a"], steps["c"]], merged):
         assert new.index(merged) < new.index(steps["d"])
-    assert order.places([steps["a"], steps["c"]]) and not order.is_intact(steps["a"].reads[0], steps["c"])
+    assert order.places([steps["a"], steps["c"]]) and not order.can_read(steps["c"], steps["a"].reads[0])
 
 
 def test_a_group_that_a_path_leaves_and_comes_back_to_has_no_place():

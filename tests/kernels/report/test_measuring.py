@@ -40,8 +40,8 @@ def test_an_absent_gpu_is_not_local():
 
 
 def test_kernels_are_timed_and_compared(local, monkeypatch):
-    def interpreted(self, spec):
-        function = fuse(jaxpr_as_fun(self.jaxpr), interpret=spec.implementation != "xla")
+    def interpreted(self, spec, is_fused):
+        function = fuse(jaxpr_as_fun(self.jaxpr), interpret=is_fused)
         return dataclasses.replace(self, jaxpr=jax.make_jaxpr(function)(*self.jaxpr.in_avals))
 
     monkeypatch.setattr(traced.Traced, "marked", interpreted)
@@ -99,9 +99,9 @@ def test_a_donated_state_is_not_held_twice(place, most, monkeypatch):
 
 @pytest.mark.parametrize("devices", [1, 8])
 def test_a_wrong_gradient_shows(local, monkeypatch, devices):
-    def fused(self, spec):
+    def fused(self, spec, is_fused):
         wrong = jax.make_jaxpr(lambda x: [x + jax.lax.stop_gradient(x)])(*self.jaxpr.in_avals)
-        return self if spec.implementation == "xla" else dataclasses.replace(self, jaxpr=wrong)
+        return dataclasses.replace(self, jaxpr=wrong) if is_fused else self
 
     monkeypatch.setattr(traced.Traced, "marked", fused)
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "rows")

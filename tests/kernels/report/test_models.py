@@ -42,6 +42,7 @@ def test_the_readmes_figures_are_current(name):
     """If this fails, run examples/model_table.py."""
     found = model_table.report(name)
     assert model_table.row(name, found) in README
+    assert name != "dreamer block" or f"{model_table.row(name, found)} {model_table.swap_cell(name, found)}" in README
     assert ("L2 cache" in str(found)) == (name in ("smollm2", "bert", "llama"))
     if name.endswith(" block"):
         assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= TARGETS[name.split()[0]]

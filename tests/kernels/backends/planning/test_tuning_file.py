@@ -137,8 +137,8 @@ def test_an_unusable_file_warns_once_and_is_set_aside_by_the_next_save(edit, cau
     ("entry", "cause"),
     [
         ({"backend": 1, "plans": {}}, "damaged"),
-        ({"backend": "Pallas", "plans": {}}, "triton and pallas, not 'Pallas'"),
-        ({"backend": None, "plans": {"tritn": {}}}, "triton and pallas, not 'tritn'"),
+        ({"backend": "Pallas", "plans": {}}, "triton, pallas and xla, not 'Pallas'"),
+        ({"backend": None, "plans": {"tritn": {}}}, "triton, pallas and xla, not 'tritn'"),
     ],
 )
 def test_a_bad_choice_warns_and_costs_no_other(entry, cause):

@@ -2,10 +2,14 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 from fusednorm.kernels.compat import cupti
 
 Timer = Callable[[Callable[[], object]], float]
+# Kernels overlap in a CUDA graph, and under programmatic dependent launch, where one starts early and waits for the one
+# before. Their durations then add up to more than the time taken.
+COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_command_buffer": "", "xla_gpu_enable_pdl": False}
 
 
 def wall_clock(work: Callable[[], object]) -> float:
