@@ -8,7 +8,7 @@ from fusednorm.kernels.hlo.editing import Editor, copy_of
 from fusednorm.kernels.hlo.program import TUPLE, Node, Program, Type, local
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
 
-_BODY = ("computations", "entry_id", "schedule", "stacks", "payloads")
+_BODY = ("computations", "entry_id", "schedule", "payloads")
 
 
 def flat(array: Array) -> Type:
@@ -80,4 +80,6 @@ def in_place_of(stub: Program, program: Program) -> bytes:
     for field in _BODY:
         module.ClearField(field)
     module.MergeFrom(messages.Module(**{name: getattr(program.message, name) for name in _BODY}))
+    for instruction in (each for computation in module.computations for each in computation.instructions):
+        instruction.metadata.ClearField("stack_frame_id")  # XLA keeps the stub's frames.
     return module.SerializeToString()

@@ -21,6 +21,7 @@ from fusednorm.kernels.walking import walk
 
 # The relative L2 distance that rounding explains, by the bytes of the narrowest float on the way.
 _BOUNDS = {1: 0.1, 2: 0.03, 4: 1e-3, 8: 1e-9}
+_LEAST_SUM = 0.05  # Of terms near 1. A smaller one has cancelled, and may be all rounding.
 
 
 def _random(array: Array, seed: int, is_large: bool) -> jax.Array:
@@ -32,13 +33,28 @@ def _random(array: Array, seed: int, is_large: bool) -> jax.Array:
 
 
 @jax.jit
-def _distance(found: jax.Array, wanted: jax.Array) -> jax.Array:
-    """Relative L2, where `wanted` is finite. It is NaN or infinite if `found` is not finite there."""
+def _distance(found: jax.Array, wanted: jax.Array, least: float) -> jax.Array:
+    """Relative L2, where `wanted` is finite, as if its elements' size were at least `least`."""
     found, wanted = (each.astype(np.float64 if each.dtype == np.float64 else np.float32) for each in (found, wanted))
     counts = jnp.isfinite(wanted)
     unit = jnp.maximum(jnp.max(jnp.abs(wanted), where=counts, initial=0), 1e-30)
     gap, size = (jnp.linalg.norm(jnp.where(counts, each, 0) / unit) for each in (found - wanted, wanted))
-    return gap / jnp.maximum(size, 1)
+    return gap / jnp.maximum(jnp.maximum(size, 1), least * math.sqrt(wanted.size) / unit)
+
+
+def _slices_by_trip(steps: Steps, taken: Sequence[Step]) -> dict[Array, int]:
+    """The stacks that XLA indexes by its loop's trips and not by a counter, each with the size of a slice.
+
+    Outside the loop the two sides may take different slices. So all slices are made alike, or are compared as one.
+    """
+    found = {}
+    for step in taken:
+        for node in step.instruction.within[1:]:
+            whole = node.operands[0].behind("bitcast") if node.opcode.startswith("dynamic-") and node.config else node
+            if whole is not node and whole.opcode == "parameter":
+                part = node.operands[1] if node.opcode == "dynamic-update-slice" else node
+                found[steps.operand(step, whole.message.parameter_number).home] = part.type.size
+    return found
 
 
 class Contest:
@@ -51,6 +67,7 @@ class Contest:
         taken = self._in_order([steps.of_node[node] for node in (*kernel.replaced, *self._finishing)])
         self._outputs = {name: self._array_of(each) for name, each in kernel.outputs.items()}
         self._excerpt = Excerpt(steps, taken, list(self._inputs.values()), list(self._outputs.values()))
+        self._slices = _slices_by_trip(steps, taken)
         self._arrays = self._consistent_arrays(taken, schedule)
         self.theirs = self._runner(self._excerpt, self._excerpt.program, self._arrays)
         self._wanted = self.theirs.results()
@@ -89,7 +106,9 @@ class Contest:
                     arrays[array] = jnp.zeros(array.type.size, array.type.dtype)
                 elif array not in needed:
                     arrays[array] = _random(array, seed, is_large=array.type.size * 2 >= size)
-        return arrays | (self._runner(prelude, prelude.program, arrays).results() if prelude else {})
+        arrays |= self._runner(prelude, prelude.program, arrays).results() if prelude else {}
+        stacks = {array: self._slices[array.home] for array in arrays if array.home in self._slices}
+        return arrays | {array: jnp.resize(arrays[array][:part], array.type.size) for array, part in stacks.items()}
 
     def _in_the_excerpt(self, build: Build) -> Kernel:
         """The kernel with that build. It writes over no input, so that it can run again and again."""
@@ -131,8 +150,10 @@ class Contest:
         """How far its results are from XLA's, at most. A layer's partial sums count by their total."""
         found, distances = ours.results(), []
         for name, array in self._outputs.items():
-            pair, layout = [found[array], self._wanted[array]], self._kernel.build.call.tensors[name].layout
-            if layout and layout.slabs:
+            pair, operand = [found[array], self._wanted[array]], self._kernel.build.call.tensors[name]
+            if (layout := operand.layout) and layout.slabs:
                 pair = [each.reshape(-1, layout.slabs, layout.slab).sum(1).ravel() for each in pair]
-            distances.append(_distance(*pair))
+            elif array.home in self._slices and array.type.size % self._slices[array.home] == 0:
+                pair = [each.reshape(-1, self._slices[array.home]).sum(0) for each in pair]
+            distances.append(_distance(*pair, 0 if operand.is_activation else _LEAST_SUM))
         return float(np.nan_to_num(np.max(distances), nan=np.inf, posinf=np.inf))

@@ -61,6 +61,10 @@ def _lowered(call: UsersCall, target: targets.Target, spec: Spec) -> Iterator[ja
     yield from (target.lower(step, [*shardings, *(of_results[k] for k in traced.cotangents)], ()) for step in steps)
 
 
+def _in_short(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+
+
 class _Tuner:
     def __init__(self, local: Any, budget: float) -> None:
         self._local, self._gpu, self._deadline = local, device.Gpu.of(local), time.monotonic() + budget
@@ -80,9 +84,16 @@ class _Tuner:
     def _searched(self, merge: Merge, deadline: float) -> tuple[list[str], dict[str, Choice]]:
         """The table's figures, and what to store."""
         contest, (call, plan) = Contest(*merge, self._local), merge.kernel.build
-        best, tried = contest.ours(plan), 1
-        distance, is_planned = contest.distance(best), tuning.key(call) in self._planned
-        others = [] if is_planned or distance > contest.bound else dict.fromkeys(triton_backend.candidates(call))
+        lost, tried = {tuning.key_of_size(call): Choice("xla", {})}, 1
+        try:
+            distance = contest.distance(best := contest.ours(plan))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                raise
+            return ["-", "-", "1", "-", f"xla: ours failed with {_in_short(error)}"], lost
+        if distance > contest.bound:
+            return ["-", "-", "1", f"{distance:.1e}", "xla: its values differ"], lost
+        others = [] if tuning.key(call) in self._planned else dict.fromkeys(triton_backend.candidates(call))
         for other in (each for each in others if each != merge.kernel.build.plan):
             if time.monotonic() >= deadline:
                 break
@@ -94,13 +105,13 @@ class _Tuner:
                     old, new = running.race([best, rival], self._local)
                     plan, best, distance = (other, rival, own) if new * _NOISE < old else (plan, best, distance)
         theirs, ours = running.race([contest.theirs, best], self._local)
-        fault = "its values differ" if distance > contest.bound else "ours is slower" if ours > theirs * _NOISE else ""
-        choices = {tuning.key_of_size(call): Choice("xla" if fault else "triton", {})}
+        is_slower = ours > theirs * _NOISE
+        choices = lost if is_slower else {tuning.key_of_size(call): Choice("triton", {})}
         is_new = plan != merge.kernel.build.plan
         if is_new:
             choices[tuning.key(call)] = Choice("triton", {"triton": dataclasses.asdict(plan)})
         self._planned.add(tuning.key(call))
-        verdict = f"xla: {fault}" if fault else "ours, with a new plan" if is_new else "ours"
+        verdict = "xla: ours is slower" if is_slower else "ours, with a new plan" if is_new else "ours"
         return [f"{theirs * 1e6:.1f}", f"{ours * 1e6:.1f}", str(tried), f"{distance:.1e}", verdict], choices
 
     def settle(self, merge: Merge, left: int) -> None:
@@ -111,7 +122,7 @@ class _Tuner:
                 figures, choices = self._searched(merge, now + (self._deadline - now) / left)
         except Exception as error:  # One merge that can't run here, as for lack of memory, need not stop the others.
             logger.info("tune: %s did not run", merge.kernel, exc_info=error)
-            figures = ["-"] * 4 + [f"not tried: {type(error).__name__}: {str(error).splitlines()[0][:200]}"]
+            figures = ["-"] * 4 + [f"not tried: {_in_short(error)}"]
         else:
             tuning.save(self._gpu, choices)
         about = [naming.place(merge.kernel.subject), repr(merge.kernel).removeprefix("fusednorm_merged_")]
@@ -148,7 +159,8 @@ def tune(function: Callable[..., Any], args: tuple, spec: Spec, budget: float) -
                 tuner.settle(merge, total - len(tuner.rows))
     if not tuner.rows:
         return "tune found no merge in this function. `report` says why."
-    timers.detach_cupti()
+    with contextlib.suppress(Exception):  # If it never started, each row says why.
+        timers.detach_cupti()
     gpu = device.Gpu.of(local)
     lines = table_lines([_HEADINGS, *tuner.rows.values()])
     return "\n".join(

@@ -148,5 +148,7 @@ def store(array: tl.tensor, a: tl.constexpr, at: tl.tuple, tile: tl.tuple, c: tl
             offsets, inside = _place(a, at, height, i, first, c) if a.repeated == 1 else _place_of_scales(a, at, i, c)
             if not a.is_wide and c.segment < c.width:  # The first segment stores it for all.
                 inside &= at[1] == 0
-            values = narrow(_together(tile[i], first, 1, a.turns), array.dtype.element_ty)
-            tl.store((start + a.gaps[first] if a.gaps[first] else start) + offsets, values, inside)
+            places = start + offsets
+            if a.gaps[first] != 0:
+                places += a.gaps[first]
+            tl.store(places, narrow(_together(tile[i], first, 1, a.turns), array.dtype.element_ty), inside)

@@ -30,6 +30,7 @@ Verdicts = Mapping[Build, Verdict]
 _LEAST_GAIN = 1 / 16  # Of a group's bytes. Less may be lost to a kernel's own pace, and is not worth its compiling.
 _FREE_SHARE = 0.8  # Of a kernel's time, that its arithmetic may take before it slows the kernel down.
 _MOST_FORCED_SHARE = 8  # A longer kernel would take minutes to compile.
+_MOST_LAYERS = 3  # In a kernel, each with two parameters' gradients. Four take half a minute to compile.
 _PLANS_TRIED = 3
 _LEAST_RUN = 64  # Bytes, as HBM transfers them.
 # For an element. A product and a sum may become one.
@@ -60,6 +61,11 @@ def _is_scattered(call: Call) -> bool:
     return geometry.rows_are_contiguous and any(is_short)
 
 
+def _has_too_many_layers(call: Call) -> bool:
+    norms = sum(value.op == "norm" for value in in_order(call.roots))
+    return norms > _MOST_LAYERS or sum(bool(t.layout and t.layout.slabs) for t in call.results) > 2 * _MOST_LAYERS
+
+
 def is_usable(build: Build, verdict: Verdict) -> bool:
     return verdict.fits and (build.is_forced or not verdict.spills)
 
@@ -74,6 +80,8 @@ def best_build(call: Call, verdicts: Verdicts) -> Build:
     if call.spec.needs_kernel:
         if _least_share(call) > _MOST_FORCED_SHARE:
             raise DeclinedError(Reason.TOO_LARGE, "it has too many operations")
+    elif _has_too_many_layers(call):
+        raise DeclinedError(Reason.TOO_LARGE, "it would hold too many norms")
     elif tuning.loses_to_xla(call):
         raise DeclinedError(Reason.MEASURED)
     elif reason := defaults.unsuited_layout(call):

@@ -15,6 +15,7 @@ from fusednorm.kernels.compat import lowering_rules
 from fusednorm.kernels.fuse import hook
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.ir.device import H100
+from fusednorm.kernels.ir.values import in_order
 from tests import machine_code
 from tests.functions import normal, training
 from tests.kernels.fuse import others, support
@@ -101,6 +102,19 @@ def test_a_layer_whose_rows_are_sharded_is_merged():
 def test_rms_norms_inference_takes_a_kernel_wherever_the_bytes_are_equal():
     assert kernels(rms_norm, X) == ["fusednorm_merged_norm_forward"]
     assert kernels(lambda x: jnp.sin(rms_norm(x)), X) == [], "our kernels have no sine, so it would take another pass"
+
+
+@SLOW
+def test_a_long_chain_of_layers_is_not_one_kernel():
+    """That would take minutes to compile."""
+
+    def chain(x, scale):
+        for _ in range(6):
+            x += nn.silu(layer_norm(x, scale))
+        return x
+
+    found = support.decided(offline.lower(training(chain), (X, X.update(shape=(1024,))), X)).decisions.kernels
+    assert max(sum(value.op == "norm" for value in in_order(each.build.call.roots)) for each in found) == 3
 
 
 def hard_rows(dtype):
@@ -205,6 +219,7 @@ MODELS = {name: lambda name=name: model_table.block(name) for name in blocks.BLO
 }
 TIERS = {"bert": [pytest.mark.others], "a block of a vae": [pytest.mark.others]}
 TIERS["vae"] = [pytest.mark.others, pytest.mark.long]
+TARGETS = dict(gpt2=0.99, llama=0.975, qwen3=0.89, gemma3=0.85, mamba2=0.78, dit=1.0, dreamer=0.76, ln_mlp=0.67)
 # There `fuse` also merges a GELU's or a softmax's gradient, which is no norm's neighbour.
 WITH_OTHER_MERGES = ("gpt2", "dit", "bert")
 
@@ -222,6 +237,7 @@ def test_the_swap_gains_what_fuse_gains_on_the_norms(name):
 
         flax, ours = counted(fuse(apply)), counted(swapped)
         assert ours.after.bytes <= 1.001 * flax.before.bytes
+        assert flax.after.bytes <= (TARGETS.get(name, 1) if is_trained else 1) * flax.before.bytes
         if is_trained and name in WITH_OTHER_MERGES:
             ours = counted(fuse(swapped))
         assert ours.after.bytes <= flax.after.bytes + 0.02 * flax.before.bytes

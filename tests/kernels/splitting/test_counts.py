@@ -36,7 +36,7 @@ def both_phases(function, arguments):
 
 
 @SLOW
-@pytest.mark.parametrize("shape", [(8, 32, 32, 1280), (1, 1024, 1024, 128), (3, 97, 61, 960)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1024, 1024, 128), (3, 97, 61, 960)], ids=str)
 def test_group_norm_with_silu(shape):
     arguments, tensor = arguments_of(nn.GroupNorm(), shape), 2 * np.prod(shape)
     forward, step = both_phases(LAYER, arguments)

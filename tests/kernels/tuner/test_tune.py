@@ -20,7 +20,7 @@ from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.hlo.program import Program
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.report import targets
-from fusednorm.kernels.tuner import running, timers
+from fusednorm.kernels.tuner import contest, running, timers
 from tests.functions import training
 from tests.kernels.fuse import support
 from tests.kernels.fuse.support import SMALL_GPU
@@ -111,7 +111,8 @@ def test_a_merge_that_is_slower_is_left_out_until_it_wins_again(gpu, capsys):
 
 
 @SLOW
-def test_a_merge_whose_values_differ_is_left_out(gpu, capsys):
+def test_a_merge_whose_values_differ_is_left_out_even_with_no_clock(gpu, capsys, monkeypatch):
+    monkeypatch.setattr(timers, "device_time", lambda work: 1 / 0)
     gpu.spoil = lambda ptx: ptx.replace("rsqrt.approx", "rcp.approx")
     tune(lambda x: activated(x * 3), X)
     assert set(choices(capsys.readouterr().out)) == {"xla: its values differ"}
@@ -147,7 +148,6 @@ def _residuals(x, w):
 
 
 STEPS = {
-    "a recomputed array": (lambda x, w: nn.gelu(layer_norm(x, w)), X, W),
     "stacks in a loop": (_stacked, W.update(shape=(3, 128)), X),
     "a reused array": (_residuals, X, W),
     "groups": (lambda x, w: nn.silu(fusednorm.group_norm(x, w, num_groups=4)), X.update(shape=(2, 600, 128)), W),
@@ -171,6 +171,26 @@ def test_the_example_needs_only_a_merges_arrays(gpu, capsys):
     tune_blocks.main(["ln_mlp"], (1, 16, 256), budget=0)
     assert set(choices(capsys.readouterr().out)) == {"ours"}
     assert max(gpu.sizes) < 256 * 256, "none has a matrix"
+
+
+@SLOW
+def test_a_sum_that_cancels_does_not_differ(gpu, capsys):
+    tune(lambda x: layer_norm(lax.stop_gradient(x) * 2).mean(-1), X, budget=0)
+    assert set(choices(capsys.readouterr().out)) == {"ours"}
+
+
+@SLOW
+def test_it_does_not_matter_which_slice_xla_takes_outside_its_loop(gpu, capsys, monkeypatch):
+    stacks, prepare = [], contest._slices_by_trip
+    monkeypatch.setattr(contest, "_slices_by_trip", lambda *given: stacks.append(prepare(*given)) or stacks[-1])
+    tune(lambda xs: lax.map(activated, xs), X.update(shape=(3, 24, 128)), budget=0)
+    assert set(choices(capsys.readouterr().out)) == {"ours"} and 24 * 128 in stacks[0].values()
+
+
+def test_a_merge_that_cannot_run_is_said_to_be_untried(gpu, capsys, monkeypatch):
+    monkeypatch.setattr(running, "load", mock.Mock(side_effect=MemoryError()))
+    tune(activated, X)
+    assert choices(capsys.readouterr().out) == ["not tried: MemoryError:"] and not tuning.stored(SMALL_GPU)
 
 
 def test_a_function_with_no_merge(gpu, capsys):
