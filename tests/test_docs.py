@@ -12,7 +12,14 @@ import fusednorm.flax_layers.nnx
 from tests.documents import PAGES, examples
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(p, id=p.name, marks=[pytest.mark.slow] if "report(" in examples(p) else [])
+        for p in PAGES
+        if examples(p)
+    ],
+)
 def test_examples_run(page, monkeypatch):
     module = types.ModuleType("example")  # Dataclasses look their module up.
     monkeypatch.setitem(sys.modules, "example", module)

@@ -108,7 +108,7 @@ class Contest:
                     arrays[array] = _random(array, seed, is_large=array.type.size * 2 >= size)
         arrays |= self._runner(prelude, prelude.program, arrays).results() if prelude else {}
         stacks = {array: self._slices[array.home] for array in arrays if array.home in self._slices}
-        return arrays | {array: jnp.resize(arrays[array][:part], array.type.size) for array, part in stacks.items()}
+        return arrays | {array: jnp.resize(arrays[array][:part], (array.type.size,)) for array, part in stacks.items()}
 
     def _in_the_excerpt(self, build: Build) -> Kernel:
         """The kernel with that build. It writes over no input, so that it can run again and again."""

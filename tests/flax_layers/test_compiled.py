@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from fusednorm import fuse_norms
-from fusednorm.kernels import offline
+from fusednorm.kernels import compat, offline
 from fusednorm.kernels.hlo import traffic
 from tests.covers import slow
 from tests.flax_layers.support import APIS, build
@@ -39,7 +39,9 @@ def assert_one_kernel(function, *arguments, tensors, backend="triton"):
 )
 def test_forward(api, norm, dtype, tensors):
     parameters, apply = layer(api, norm, dtype=dtype)
-    assert_one_kernel(apply, parameters, X, tensors=tensors, backend="triton" if norm == "LayerNorm" else None)
+    assert_one_kernel(
+        apply, parameters, X, tensors=tensors, backend="triton" if norm == "LayerNorm" or compat.HAS_HOOK else None
+    )
 
 
 @pytest.mark.slow

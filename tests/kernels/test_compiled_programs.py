@@ -14,7 +14,7 @@ from fusednorm import layer_norm
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case
 from fusednorm.bench.workloads import shapes
-from fusednorm.kernels import offline
+from fusednorm.kernels import compat, offline
 from fusednorm.kernels.hlo import traffic
 from tests.covers import VERSIONS, slow
 from tests.machine_code.support import BACKENDS
@@ -56,7 +56,8 @@ def test_launches_and_bytes(case):
     default = count(forward, shapes.operands(structs))
     training = count(shapes.training_step(forward), structs)
     assert len(inference.launches) == 1 and inference.kernels == ["triton"]
-    assert default.kernels == ["triton"] * bool(case.center or case.residual or len(case.axes) > 1)
+    has_a_kernel = compat.HAS_HOOK or case.center or case.residual or len(case.axes) > 1
+    assert default.kernels == (["triton"] if has_a_kernel else [])
     assert len(default.launches) == 1 or math.prod(case.shape) == case.width  # XLA takes two for one row.
     assert len(training.launches) <= 4 and training.kernels == ["triton"] * 2
     assert least["forward"] <= inference.bytes and least["training"] <= training.bytes
@@ -90,8 +91,8 @@ def test_the_counts_tell_the_reference_from_the_kernels():
     ("transform", "kernels", "loops"),
     [
         ("vmap over x", 1, 0),
-        slow("gradient of an ensemble", 2, 0),
-        slow("per-example gradients", 2, 0),
+        slow("gradient of an ensemble", 1 if compat.HAS_HOOK else 2, 0),  # The forward and the backward merge.
+        slow("per-example gradients", 1 if compat.HAS_HOOK else 2, 0),
         slow("scan", 2, 2),  # Over the layers, forward and back.
         slow("remat", 2, 0),
     ],
@@ -135,5 +136,5 @@ def test_a_split_feature_axis_takes_the_reference_and_gathers_nothing(caplog):
     x = jax.ShapeDtypeStruct((64, 1024), jnp.bfloat16, sharding=NamedSharding(mesh, P("data", "model")))
     with caplog.at_level(logging.INFO, "fusednorm"):
         counted = count(layer_norm, x)
-    assert not counted.kernels and set(counted.collectives) == {"all-reduce"}
-    assert "split over devices" in caplog.text
+    assert all("merged" in launch.name for launch in counted.launches if launch.backend)
+    assert set(counted.collectives) == {"all-reduce"} and "split over devices" in caplog.text

@@ -92,7 +92,7 @@ def test_without_graphs_only_small_undifferentiated_calls_go_to_xla(wrap, monkey
     norm = wrap(lambda x: layer_norm(x))
     assert kernels(norm, TOKEN) == []
     assert kernels(norm, WEIGHTS) == ["triton"]
-    assert kernels(jax.value_and_grad(lambda x: norm(x).var()), TOKEN)[:2] == ["triton"] * 2
+    assert kernels(jax.value_and_grad(lambda x: norm(x).var()), TOKEN)[:1] == ["triton"]
 
 
 @pytest.fixture

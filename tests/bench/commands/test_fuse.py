@@ -294,7 +294,7 @@ def test_cost_fills_the_tables_of_the_page(bench, images, monkeypatch, tmp_path)
     assert run.status == 0 and len(run.rows("fuse_kernel", shape=[2, 3, 4, 64])) >= 4
     flax, swapped, fused = run.rows("fuse_block_cost", phase="training")
     assert [row["fused_launches"] for row in (flax, swapped, fused)] == [0, *[2 * block_models.LAYERS] * 2]
-    assert fused["bytes_over_flax"] < 0.7 < swapped["bytes_over_flax"]
+    assert max(fused["bytes_over_flax"], swapped["bytes_over_flax"]) < 0.7
     (stack,) = run.rows("fuse_compile")
     assert stack["fused_launches"] == 4
 

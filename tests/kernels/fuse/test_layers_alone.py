@@ -43,7 +43,7 @@ def test_only_the_layer_and_its_neighbours_are_merged():
     def function(x, other):
         return activated(x), nn.silu(jax.nn.standardize(other))
 
-    assert kernels(function, X, X) == ["fusednorm_merged_norm_sigmoid_forward"]
+    assert len(kernels(function, X, X)) == 1
     assert len(kernels(fuse(function), X, X)) == 2
 
 

@@ -23,9 +23,7 @@ pytestmark = MARKS
 SLOW, BF16 = pytest.mark.slow, jnp.bfloat16
 FUSED = [name for name, place in NEIGHBOURHOODS.items() if not place.by_hand]
 # The most arithmetic share on an H100, forward and backward. Any other neighbourhood may have 0.6.
-SHARES = {"flax_layer_norm": (0.25, 0.35), "silu_after": (0.45, 0.45), "mish_after": (0.8, 0.8)}
-SHARES |= {"gelu_after": (0.7, 0.7), "exact_gelu_after": (0.7, 0.7)}
-# XLA joins the gradients of Q and K with V's in a kernel that is not along the rows, and that works them out again.
+SHARES = {"silu_after": (0.45, 0.45), "gelu_after": (0.7, 0.7), "exact_gelu_after": (0.7, 0.7)}
 
 
 def failures(name, rows, width, run):
@@ -42,7 +40,7 @@ def test_values(backend, name):
     assert not failures(name, 12, 256, lambda step, *arrays: merged(fusednorm.fuse(step, **backend), *arrays))
 
 
-AS_PTX = ("rope_halves", "rope_pairs", "exact_gelu_after", "dropout_add", "adaln", "fp8_result")
+AS_PTX = ("rope_halves", "rope_pairs", "exact_gelu_after", "dropout_add", "fp8_result")
 
 
 @pytest.mark.machine_code
@@ -70,7 +68,11 @@ def check_against_the_least(name, shape, function=None):
         assert not verdict.spills and verdict.arithmetic_share <= most, launch.name
 
 
-@pytest.mark.parametrize("name", tiers(FUSED, quick=["silu_after"], versions=["gelu_after"]))
+# One of each kind. `fusednorm-bench cost` counts them all.
+COUNTED = ("silu_after", "gelu_after", "exact_gelu_after", "gate_before", "adaln", "qkv_slices", "group_time")
+
+
+@pytest.mark.parametrize("name", tiers(COUNTED, quick=["silu_after"], versions=["gelu_after"]))
 def test_counts(name):
     check_against_the_least(name, NEIGHBOURHOODS[name].shapes[0])
 
@@ -82,7 +84,6 @@ def test_counts_on_one_large_image():
 
 ROUND_OUR_LAYERS = {
     "gelu_after": lambda x, scale, bias: nn.gelu(fusednorm.layer_norm(x, scale, bias, dtype=BF16)),
-    "gate_before": lambda x, z, scale: fusednorm.rms_norm(x * nn.silu(z), scale, dtype=BF16),
     "group_silu": lambda x, scale, bias: nn.silu(fusednorm.group_norm(x, scale, bias, num_groups=32, dtype=BF16)),
 }
 

@@ -91,8 +91,7 @@ def projection(norm, heads):
     ("norm", "heads", "wrap"),
     [
         pytest.param(rms, (2, 2, 2), fuse, id="one kernel", marks=VERSIONS),
-        pytest.param(rms, (4, 1, 1), fuse, id="fewer heads of keys"),
-        pytest.param(fusednorm.rms_norm, (4, 1, 1), support.as_it_is, id="our layers"),
+        pytest.param(fusednorm.rms_norm, (4, 1, 1), support.as_it_is, id="our layers, with fewer heads of keys"),
     ],
 )
 def test_the_gradients_of_q_and_k_are_written_into_their_projections(norm, heads, wrap):

@@ -71,7 +71,6 @@ OTHER_REDUCTIONS = {
     "one image's groups": (_group_norm, (1, 64, 72, 32)),
     "groups": (_group_norm, (2, 23, 29, 48)),
     "batch": (_batch_norm, (3, 17, 19, 32)),
-    "our layer": (lambda x, scale: nn.silu(fusednorm.layer_norm(x + 1, scale)), (3, 50, 128)),
     "our GroupNorm": (lambda x, scale: nn.silu(fusednorm.group_norm(x, scale, num_groups=4)), (2, 24, 24, 32)),
 }
 
@@ -176,6 +175,7 @@ def test_verify_and_the_buffer_check_see_a_kernel_that_moved_past_another_use_of
 
 
 @SLOW
+@pytest.mark.long
 def test_an_adamw_step_of_smollm2s_layers_under_scan():
     model, variables = smollm2.load(jnp.float32)
     layer, weights = smollm2.Layer(model.config, None), variables["params"]

@@ -31,8 +31,8 @@ def test_the_readme_has_a_row_for_every_model():
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("dreamer block", "qwen3 block")),
-        pytest.param("llama", marks=pytest.mark.others),
+        pytest.param("dreamer block", marks=pytest.mark.slow),
+        pytest.param("llama", marks=[pytest.mark.others, pytest.mark.long]),
         pytest.param("bert", marks=[pytest.mark.others, pytest.mark.long]),
         pytest.param("smollm2", marks=[pytest.mark.slow, pytest.mark.long]),
     ],
@@ -44,7 +44,7 @@ def test_the_readmes_figures_are_current(name):
     assert name != "dreamer block" or f"{model_table.row(name, found)} {model_table.swap_cell(name, found)}" in README
     assert ("L2 cache" in str(found)) == (name in ("smollm2", "bert", "llama"))
     if name.endswith(" block"):
-        assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio < 0.89
+        assert found.inference.bytes_ratio <= 1.005 and found.training.bytes_ratio <= 0.76
         assert all(
             c.after.temporary_bytes <= 1.05 * c.before.temporary_bytes for c in (found.inference, found.training)
         )

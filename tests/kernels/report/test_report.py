@@ -125,7 +125,7 @@ def with_a_softmax(x, z, w):
         return jax.nn.softmax(lax.optimization_barrier(h))
 
 
-@VERSIONS
+@pytest.mark.slow
 def test_each_direction_has_its_own_fate_and_true_reason():
     found = report(with_a_softmax, X, X, X.update(shape=(1024, 1024)))
     first, second = found.norms

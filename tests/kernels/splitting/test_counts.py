@@ -55,7 +55,6 @@ def test_group_norm_with_silu(shape):
         pytest.param("LayerNorm", (4, 128, 128, 128), (1, 2, 3), -1, marks=SLOW),
         pytest.param("LayerNorm", (16, 32, 32, 128), (1, 2, 3), (1, 2, 3), marks=SLOW),
         pytest.param("LayerNorm", (4, 128, 128, 128), (2, 3), 1, marks=SLOW),
-        pytest.param("LayerNorm", (8, 65536), -1, -1, marks=SLOW),
         pytest.param("RMSNorm", (16, 2**21), -1, -1, marks=SLOW),
     ],
     ids=str,

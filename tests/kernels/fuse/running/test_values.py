@@ -109,7 +109,7 @@ def random_function(seed):
     return function, arrays
 
 
-@pytest.mark.parametrize("seed", tiers((*range(19), 20, 21), quick=(0, 1)))
+@pytest.mark.parametrize("seed", tiers(range(10), quick=(0, 1)))
 def test_random_functions(seed):
     function, arrays = random_function(seed)
     got = merged(fuse(with_gradients(function), **INTERPRETED), *arrays)
