@@ -11,6 +11,8 @@ from typing import Any
 
 import jax
 
+from fusednorm.kernels.compat import lowering_rules
+
 _PROFILE_PATH = "xla_gpu_pgle_profile_file_or_directory_path"
 _OURS = "fusednorm_wraps"
 # From a profile's bytes and its path, either of which may be empty: those that XLA is to get while it compiles.
@@ -48,8 +50,7 @@ def amend_profiles(note: str, amend: Amend) -> None:
     def compile_program(
         inner: Any, backend: Any, module: Any, devices: Any, options: Any, *rest: Any, **named: Any
     ) -> Any:
-        attributes, key = module.operation.attributes, "mhlo.frontend_attributes"
-        is_ours = key in attributes and note in attributes[key]
+        is_ours = lowering_rules.has_note(module, note)
         with _amended(options, amend) if is_ours else contextlib.nullcontext(options) as amended:
             return inner(backend, module, devices, amended, *rest, **named)
 

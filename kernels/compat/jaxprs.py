@@ -103,6 +103,10 @@ def is_backward(equation: JaxprEqn) -> bool:
     return "transpose" in _names(equation, "Transform")
 
 
+def has_backward(jaxpr: Any) -> bool:
+    return any(map(is_backward, equations(jaxpr)))
+
+
 def equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     """All of its equations, and those of the jaxprs inside it."""
     for equation in opened(jaxpr).eqns:

@@ -117,8 +117,8 @@ def annotate(call: Any, name: str, text: str) -> None:
     call.attributes[key] = mlir.ir.DictAttr.get(others | notes, call.context)
 
 
-def has_note(lowered: jax.stages.Lowered, name: str) -> bool:
-    attributes, key = lowered.compiler_ir().operation.attributes, "mhlo.frontend_attributes"  # type: ignore[union-attr]
+def has_note(module: Any, name: str) -> bool:
+    attributes, key = module.operation.attributes, "mhlo.frontend_attributes"
     return key in attributes and name in attributes[key]
 
 

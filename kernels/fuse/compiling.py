@@ -2,7 +2,6 @@
 
 import functools
 import subprocess
-import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -50,7 +49,7 @@ def _compiled(launch: Launch) -> _Compiled:
     instruction.backend_config = call.config
     for field in ("payload", "shape", "metadata", "constrain_layout", "operand_layouts", "attributes", "aliases"):
         instruction.ClearField(field)
-    payload = messages.TritonPayload.FromString(zlib.decompress(lowering_rules.payload(lowered))).call.kernel
+    payload = messages.triton_payload(lowering_rules.payload(lowered)).call.kernel
     kernel = _described(launch, payload.ptx, payload.shared_bytes)
     fits = kernel.shared_bytes <= gpu.shared_memory
     share = kernel_stats.analyse(kernel, gpu).arithmetic_share if fits else 0

@@ -22,10 +22,6 @@ def most_slabs(are_adjacent: bool) -> int:
     return _MOST_TERMS_ALONG_A_ROW if are_adjacent else _MOST_TERMS_DOWN_A_COLUMN
 
 
-def copy_of(message: Any) -> Any:
-    return type(message).FromString(message.SerializeToString())
-
-
 def _in_order(instructions: Mapping[int, Any], roots: Iterable[int]) -> list[Any]:
     """Those instructions and all that they need, each after its operands."""
     return [instructions[each] for each in walk(roots, lambda number: map(local, instructions[number].operand_ids))]
@@ -88,7 +84,9 @@ class Editor:
         """Copies of that fused instruction and all that it needs, for a computation with those parameters."""
         new: dict[Node, Any] = {}
         for node in root.cone():
-            new[node] = self.adopt(copy_of(node.message), number, (new[operand].id for operand in node.operands))
+            new[node] = self.adopt(
+                messages.copy_of(node.message), number, (new[operand].id for operand in node.operands)
+            )
             if node.opcode == "parameter":
                 new[node].parameter_number = parameters.index(node)
         return new
@@ -141,7 +139,9 @@ class Editor:
             first.append(self._new(number, "convert", summing.type, first[-1]))
         new, kept = {summing: first.pop()}, list[int]()
         for node in (node for node in result.cone(until=summing) if node is not summing):
-            new[node] = self.adopt(copy_of(node.message), number, (new[operand].id for operand in node.operands))
+            new[node] = self.adopt(
+                messages.copy_of(node.message), number, (new[operand].id for operand in node.operands)
+            )
             if node.opcode == "parameter":
                 kept.append(node.message.parameter_number)
                 new[node].parameter_number = len(kept)
@@ -162,7 +162,7 @@ class Editor:
         def called(number: int) -> Iterator[int]:
             return (each for instruction in self._computations[number].instructions for each in instruction.called_ids)
 
-        module = copy_of(self.program.message)
+        module = messages.copy_of(self.program.message)
         if entry:
             module.entry_id = entry.message.id
             module.ClearField("aliases")
@@ -181,7 +181,7 @@ class Rewrite:
 
     def __init__(self, editor: Editor, computation: Computation) -> None:
         self.editor, self._computation = editor, computation
-        self._instructions = {node.id: copy_of(node.message) for node in computation.nodes.values()}
+        self._instructions = {node.id: messages.copy_of(node.message) for node in computation.nodes.values()}
         self._launches: list[int] = []
         self._results: dict[int, dict[Index, int]] = {}  # What stands for each array of an instruction that is gone.
 

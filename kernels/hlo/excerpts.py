@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusednorm.kernels.hlo import messages
-from fusednorm.kernels.hlo.editing import Editor, copy_of
+from fusednorm.kernels.hlo.editing import Editor
 from fusednorm.kernels.hlo.program import TUPLE, Node, Program, Type, local
 from fusednorm.kernels.hlo.steps import Array, Step, Steps
 
@@ -52,7 +52,7 @@ class Excerpt:
         return instruction
 
     def _kept(self, node: Node, *operands: Any) -> Any:
-        self._body.append(instruction := copy_of(node.message))
+        self._body.append(instruction := messages.copy_of(node.message))
         instruction.operand_ids[:], instruction.control_ids[:] = [each.id for each in operands], []
         return instruction
 
@@ -76,7 +76,7 @@ class Excerpt:
 
 def in_place_of(stub: Program, program: Program) -> bytes:
     """The stub's module with the program's instructions. Their arguments and results must be alike."""
-    module = copy_of(stub.message)
+    module = messages.copy_of(stub.message)
     for field in _BODY:
         module.ClearField(field)
     module.MergeFrom(messages.Module(**{name: getattr(program.message, name) for name in _BODY}))

@@ -1,5 +1,6 @@
 """The parts of XLA's and jax-triton's protocol buffers that we use. All other fields pass through unread."""
 
+import zlib
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -71,6 +72,14 @@ _CLASSES = _classes()
 Module, Computation, Instruction, Shape, Profile, TritonPayload = (
     _CLASSES[name] for name in ("Module", "Computation", "Instruction", "Shape", "Profile", "TritonPayload")
 )
+
+
+def copy_of(message: Any) -> Any:
+    return type(message).FromString(message.SerializeToString())
+
+
+def triton_payload(compressed: bytes) -> Any:
+    return TritonPayload.FromString(zlib.decompress(compressed))
 
 
 def attribute(message: Any, key: str) -> str | None:

@@ -167,7 +167,7 @@ class Node:
     @property
     def description(self) -> bytes:
         """What it does to its operands, without its name and its place in the program."""
-        bare = messages.Instruction.FromString(self.message.SerializeToString())
+        bare = messages.copy_of(self.message)
         for field in ("name", "id", "operand_ids", "metadata"):
             bare.ClearField(field)
         return bare.SerializeToString()

@@ -63,7 +63,7 @@ def _total(launches: Iterable[Launch]) -> int:
 @functools.lru_cache(maxsize=256)
 def _note_in(config: bytes) -> str:
     try:
-        return messages.TritonPayload.FromString(zlib.decompress(lowering_rules.payload_in(config))).note.decode()
+        return messages.triton_payload(lowering_rules.payload_in(config)).note.decode()
     except (ValueError, KeyError, zlib.error, DecodeError):  # It is not one of ours.
         return ""
 

@@ -38,7 +38,7 @@ class Traced:
     @property
     def is_step(self) -> bool:
         """Whether it trains by itself, or donates, and so is to be taken as it is."""
-        return bool(self.donated) or any(map(jaxprs.is_backward, jaxprs.equations(self.jaxpr)))
+        return bool(self.donated) or jaxprs.has_backward(self.jaxpr)
 
     @property
     def can_train(self) -> bool:

@@ -149,7 +149,7 @@ def tune(function: Callable[..., Any], args: tuple, spec: Spec, budget: float) -
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task, call = progress.add_task("tune: compiling", total=None), UsersCall(function, args)
         lowered = _lowered(call, targets.for_compiling(local, call.arrays), spec)
-        programs = [hook.scheduled(each) for each in lowered if lowering_rules.has_note(each, hook.STAMP)]
+        programs = [hook.scheduled(each) for each in lowered if lowering_rules.has_note(each.compiler_ir(), hook.STAMP)]
         tuner = _Tuner(local, budget)
         # Where a merge loses, the pass may make a smaller one, which has to be tried too.
         while merges := tuner.pending(programs):

@@ -45,8 +45,7 @@ class _Decider:
                 self._left_twins |= left
                 continue
             builds = dict.fromkeys(merged.build for merged in search.chosen)
-            new = {build: self._judge(build) for build in builds if build not in self._verdicts}
-            self._verdicts |= new
+            new = {build: self._verdict(build) for build in builds if build not in self._verdicts}
             if all(map(gains.is_as_hoped, new, new.values())):
                 self._make_room_for_collectives(search)
                 return search

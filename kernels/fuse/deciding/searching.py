@@ -206,18 +206,22 @@ class Search:
     def _orders(self, proposal: Proposal, step: Step) -> Iterator[list[Step]]:
         return map(self._overlaps.filled, self.order.orders(proposal.members, step))
 
+    def _is_taken(self, proposal: Proposal) -> bool:
+        step = proposal.merged.as_step()
+        return any(self.take([(proposal.members, step)], each) for each in self._orders(proposal, step))
+
     def _take_what_fits(self, whole: Proposal) -> None:
         """A group holds all of its results at once and runs in one place, so a smaller one may do instead."""
-        found: Proposal | None = whole
+        if self._is_taken(whole):
+            return
         keeps_overlaps = any(map(self._overlaps.are_kept_by, self._orders(whole, whole.merged.as_step())))
-        while found:
-            step, count = found.merged.as_step(), len(found.members)
-            if any(self.take([(found.members, step)], each) for each in self._orders(found, step)):
+        count = len(whole.members)
+        while count > 1 and (found := self._proposal(whole.seed, whole.merged.frame, count - 1)):
+            if self._is_taken(found):
                 break
-            found = self._proposal(whole.seed, whole.merged.frame, count - 1) if count > 1 else None
-        if found is not whole:
-            refusal = Refusal(Reason.MEMORY if keeps_overlaps else Reason.OVERLAP)
-            self.attempts |= dict.fromkeys(whole.members, Attempt(whole.members, refusal))
+            count = len(found.members)
+        refusal = Refusal(Reason.MEMORY if keeps_overlaps else Reason.OVERLAP)
+        self.attempts |= dict.fromkeys(whole.members, Attempt(whole.members, refusal))
 
 
 def _uses_its_sums(merged: Merged) -> bool:

@@ -25,13 +25,13 @@ _REDUCTIONS = {("add", 0): "sum", ("maximum", -math.inf): "max", ("minimum", mat
 _SLICING = ("dynamic-slice", "dynamic-update-slice")
 
 
-def _readable_launch(node: Node) -> Launch | None:
-    """A layer's launch, if it works out all of its call's formulas and nobody asked for this very kernel."""
+def _is_readable(node: Node) -> bool:
+    """Whether it is a layer's launch that works out all of its call's formulas, and that nobody has forced."""
     if not (launch := noted.launch_of(traffic.note_on(node))):
-        return None
+        return False
     call = launch.call
     is_whole = {t.name for t in launch.inputs + launch.outputs} <= call.tensors.keys() and not launch.job.moments
-    return launch if is_whole and not call.region.is_merged and call.spec.implementation is None else None
+    return is_whole and not call.region.is_merged and call.spec.implementation is None
 
 
 def own_call(step: Step) -> Node | None:
@@ -39,12 +39,12 @@ def own_call(step: Step) -> Node | None:
     found = step.node and (
         step.node.called[0].with_opcode("custom-call") if step.node.opcode == "fusion" else [step.node]
     )
-    return found[0] if found and _readable_launch(found[0]) else None
+    return found[0] if found and _is_readable(found[0]) else None
 
 
 def own_launch(step: Step) -> Launch | None:
     call = own_call(step)
-    return _readable_launch(call) if call else None
+    return noted.launch_of(traffic.note_on(call)) if call else None
 
 
 def output_number(array: Array) -> int:

@@ -71,7 +71,7 @@ class _Module:
             value = moved("reshape", value, [new.shape[axis] for axis in new.order])
             value = moved("transpose", value, new.shape, dimensions=np.argsort(new.order).astype(int))
             return self._add(body, messages.Instruction(opcode="bitcast-convert"), shape, value)
-        copy = messages.Instruction.FromString(node.message.SerializeToString())
+        copy = messages.copy_of(node.message)
         for field in (*_ONLY_ON_A_GPU, "channel_id", "use_global_device_ids"):  # The devices are replicas here.
             copy.ClearField(field)
         copy.opcode = "call" if node.opcode == "fusion" else node.opcode.removesuffix("-start")

@@ -61,7 +61,7 @@ class Tagging:
     def __init__(self, jaxpr: Any) -> None:
         self._norms: list[Tagged] = []
         self._places: list[names.Place] = []
-        self.has_backward = any(map(jaxprs.is_backward, jaxprs.equations(jaxpr)))
+        self.has_backward = jaxprs.has_backward(jaxpr)
         self._backward_tags: dict[tuple, str] = {}  # By `_traced_at`.
         self.jaxpr = self._tagged(jaxpr, _Within())
         self.norms = [

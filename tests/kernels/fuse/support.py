@@ -56,6 +56,11 @@ def run_both(step_of, *arrays, bound=2e-5, types=None, **options):
     return merged_names(launches)
 
 
+def applied(program, decisions):
+    stand_in = messages.Instruction(opcode="custom-call", target="triton")
+    return Program(apply(program, decisions, lambda build: [stand_in] * len(build.launches)))
+
+
 class Decided(NamedTuple):
     decisions: Decisions
     before: traffic.Traffic
@@ -67,9 +72,7 @@ def decided(lowered):
     scheduled, target = hook.scheduled(lowered)
     program, decisions = decide_with_joins(scheduled, target, lambda build: Verdict())
     verify(program, decisions)
-    stand_in = messages.Instruction(opcode="custom-call", target="triton")
-    merged = Program(apply(program, decisions, lambda build: [stand_in] * len(build.launches)))
-    return Decided(decisions, traffic.of_program(scheduled), traffic.of_program(merged))
+    return Decided(decisions, traffic.of_program(scheduled), traffic.of_program(applied(program, decisions)))
 
 
 def partial_sums_bytes(compiled):

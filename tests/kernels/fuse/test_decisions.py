@@ -7,17 +7,15 @@ import pytest
 from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.triton import support as triton_support
 from fusednorm.kernels.fuse import records
-from fusednorm.kernels.fuse.applying import apply
 from fusednorm.kernels.fuse.deciding import memory
 from fusednorm.kernels.fuse.decisions import Verdict
 from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.fuse.verifying import verify
-from fusednorm.kernels.hlo import editing, messages, traffic
-from fusednorm.kernels.hlo.program import Program
+from fusednorm.kernels.hlo import editing, traffic
 from fusednorm.kernels.ir.device import Gpu
 from tests.kernels.fuse import saved
 from tests.kernels.fuse.saved import TARGET, decided, load
-from tests.kernels.fuse.support import MARKS
+from tests.kernels.fuse.support import MARKS, applied
 from tests.processes import ROOT
 
 pytestmark = MARKS
@@ -26,11 +24,6 @@ TENSOR = 4 * saved.X.size
 
 def reasons(decisions):
     return {record.refusal and record.refusal.reason for record in decisions.records}
-
-
-def applied(program, decisions):
-    stand_in = messages.Instruction(opcode="custom-call", target="triton")
-    return Program(apply(program, decisions, lambda build: [stand_in] * len(build.launches)))
 
 
 def test_a_training_step_gets_one_kernel_each_way():

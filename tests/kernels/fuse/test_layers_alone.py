@@ -30,7 +30,7 @@ X = jax.ShapeDtypeStruct((8192, 1024), BF16)
 def kernels(function, *arguments):
     """The names of the merged kernels, none of which is compiled."""
     lowered = offline.lower(function, *arguments)
-    is_stamped = lowering_rules.has_note(lowered, hook.STAMP)
+    is_stamped = lowering_rules.has_note(lowered.compiler_ir(), hook.STAMP)
     return list(map(repr, support.decided(lowered).decisions.kernels)) if is_stamped else []
 
 
