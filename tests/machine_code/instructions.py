@@ -286,8 +286,14 @@ def _elect(ptx, outs, members):
     return _for_whole_warps(ptx, members, execute)
 
 
-# Caches are not modelled, nor is any order that only a fence gives.
+@decodes(r"fence\.proxy\.async(?:\.shared::cta)?")
+def _fence_proxies(_ptx):
+    """It counts only if every thread runs it."""
+    return lambda program, active: program.shared.fence_proxies() if active is program.everyone else None
+
+
+# Caches are not modelled, nor is the order that this fence gives.
 @decodes(r"createpolicy\.fractional\.L2::evict_\w+\.b64")
-@decodes(r"fence\.mbarrier_init\.release\.cluster|fence\.proxy\.async(?:\.shared::cta)?")
+@decodes(r"fence\.mbarrier_init\.release\.cluster")
 def _nothing(_ptx, *_operands):
     return lambda _program, _active: None

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 
 WARP = 32
+CHUNK = 16  # The bytes that tensor cores read at a time, and the most that a thread writes.
 _SPACING = 2**40  # Between buffers, so that an address tells which one a stray access began from.
 _NOBODY, _SEVERAL, _COPY_ENGINE = -1, -2, 2**14
 
@@ -78,6 +79,12 @@ class _Accesses:
     def forget_writes(self, where, size):
         _rows(self._logs[0], size)[where] = _NOBODY
 
+    def require_no_writes(self, where, size):
+        require((_rows(self._logs[0], size)[where] == _NOBODY).all(), self._complaint)
+
+    def add_reads_by_all(self, where, size):
+        _rows(self._logs[1], size)[where] = _SEVERAL
+
     def add(self, who, where, size, writes):
         who = who[:, None]
         writers, readers = (_rows(log, size) for log in self._logs)
@@ -101,11 +108,16 @@ class _Mbarrier:
 
 
 class SharedMemory:
-    """An asynchronous copy may land at any time up to its wait, so until then nothing may touch its destination."""
+    """An asynchronous copy may land at any time up to its wait, so until then nothing may touch its destination.
+
+    Likewise a wgmma may read at any time up to its wait. It reads through the async proxy, which sees what threads
+    wrote only after a proxy fence. That may come before the barrier or after it.
+    """
 
     def __init__(self, size):
         self._bytes = np.zeros(size, np.uint8)
-        self._written, self._in_flight = np.zeros((2, size), bool)
+        self._written, self._in_flight, self._unfenced = np.zeros((3, size), bool)
+        self._reads_in_flight = np.zeros(size // CHUNK + 1, np.int32)
         self._by_warp = _Accesses(size, "no barrier between two warps' accesses to shared memory")
         self._by_thread = _Accesses(size, "no barrier between two threads' accesses to shared memory")
         self._groups, self._mbarriers = [[]], {}
@@ -122,6 +134,9 @@ class SharedMemory:
         require(not _rows(self._in_flight, size)[where].any(), "touches the destination of a copy before its wait")
         self._by_warp.add(threads // WARP, where, size, writes)
         self._by_thread.add(threads, where, size, writes)
+        if writes:
+            require(not self._reads_in_flight[addresses // CHUNK].any(), "writes a factor of a wgmma before its wait")
+            _rows(self._unfenced, size)[where] = True
         return where
 
     def load(self, threads, addresses, size):
@@ -152,6 +167,24 @@ class SharedMemory:
                 _rows(self._in_flight, size)[where] = False
                 self._touch(threads, addresses, size, writes=True)
 
+    def fence_proxies(self):
+        self._unfenced.fill(False)
+
+    def start_read(self, addresses):
+        """By a wgmma. Any warp of its warpgroup may read any of these chunks."""
+        where = _row_numbers(addresses, CHUNK, self._bytes.size)
+        require(not _rows(self._in_flight, CHUNK)[where].any(), "touches the destination of a copy before its wait")
+        require(_rows(self._written, CHUNK)[where].all(), "reads shared memory that was never written")
+        self._by_warp.require_no_writes(where, CHUNK)
+        require(not _rows(self._unfenced, CHUNK)[where].any(), "no proxy fence since its factor was written")
+        self._reads_in_flight[where] += 1
+        return _rows(self._bytes, CHUNK)[where]
+
+    def finish_read(self, addresses):
+        """A warp knows only of its own wait, so for the others these are reads made just now."""
+        self._reads_in_flight[where := addresses // CHUNK] -= 1
+        self._by_warp.add_reads_by_all(where, CHUNK)
+
     def init_mbarrier(self, threads, addresses, arrivals):
         self.store(threads, addresses, np.zeros((len(threads), 8), np.uint8))
         self._mbarriers[addresses[0]] = _Mbarrier(int(arrivals[0]))
@@ -178,6 +211,7 @@ class SharedMemory:
         require(copied == mbarrier.expected_bytes, "deadlock: the bytes are not those that were promised")
         for where, size in mbarrier.copies:
             _rows(self._in_flight, size)[where] = False
+            _rows(self._unfenced, size)[where] = False  # It was written through the async proxy.
             self._by_warp.forget_writes(where, size)
             self._by_thread.forget_writes(where, size)
         self._mbarriers[addresses[0]] = _Mbarrier(mbarrier.arrivals, mbarrier.phase + 1)

@@ -10,6 +10,7 @@ import numpy as np
 from tests.machine_code.instructions import Needs, decode
 from tests.machine_code.memory import WARP, Fault, GlobalMemory, SharedMemory, require
 from tests.machine_code.ptx import Ptx, reinterpret
+from tests.machine_code.tensor_cores import Warpgroups, watching_fragments
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
@@ -36,6 +37,7 @@ class Program:
     def __init__(self, kernel, index, memory, parameters):
         self.index, self.memory, self.parameters = index, memory, parameters
         self.shared = SharedMemory(kernel.shared_bytes)
+        self.warpgroups = Warpgroups(self.shared)
         self.threads = np.arange(kernel.threads, dtype=np.int16)
         self.everyone = np.ones(
             kernel.threads, bool
@@ -75,6 +77,7 @@ class Program:
             at = min(ready)
             self._advance(code, places, at, places.pop(at))
         self.shared.close()
+        self.warpgroups.close()
 
     def _advance(self, code, places, at, here):
         """Up to the next jump, or by one instruction while the threads are apart."""
@@ -102,7 +105,7 @@ class Program:
 @functools.lru_cache(maxsize=16)
 def _decoded(text, threads):
     ptx = Ptx(text, threads)
-    return ptx, [decode(ptx, statement) for statement in ptx.statements]
+    return ptx, watching_fragments([decode(ptx, statement) for statement in ptx.statements])
 
 
 def execute(kernel, operands, results, programs=None, needed=()):

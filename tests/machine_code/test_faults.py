@@ -123,7 +123,9 @@ def test_a_wrong_launch_is_caught(changes, complaint):
 @pytest.mark.parametrize(
     "statement",
     [
-        "wgmma.fence.sync.aligned",
+        "tcgen05.fence::after_thread_sync",
+        "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%r0}, {%r1}, {%r2}, {%r0}",
+        "wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r0, %r1}, %in, %out, 1, 1, 1, 0, 0",
         "add.cc.s32 %r0, %r0, 1",
         "add.sat.s32 %r0, %r0, 1",
         "fma.rn.relu.f16 %r0, %r0, %r0, %r0",
