@@ -216,3 +216,127 @@ def test_blackwells_tensor_cores_are_unknown():
     case = Case(100, (128, 32, 32))
     with pytest.raises(NotImplementedError, match="teach the simulator"):
         launch(_matmul, case, *factors(case))
+
+
+# One warpgroup copies its input to shared memory, multiplies into %d0 to %d7, and stores them by thread.
+SHARED_BYTES = 16384
+PROLOGUE = """
+.extern .shared .align 16 .b8 memory[];
+.visible .entry kernel(
+    .param .u64 input,
+    .param .u64 output
+)
+{
+    .reg .b32 %r<4>, %d<8>, %a<4>, %mine;
+    .reg .b64 %in, %out, %own;
+    .reg .pred %odd;
+    ld.param.b64 %in, [input];
+    ld.param.b64 %out, [output];
+    mad.wide.u32 %in, %tid.x, 16, %in;
+    mad.wide.u32 %out, %tid.x, 32, %out;
+    mad.lo.s32 %mine, %tid.x, 16, memory;
+    and.b32 %r0, %tid.x, 1;
+    setp.eq.u32 %odd, %r0, 1;
+    cvt.u64.u32 %own, %r0;
+""" + "".join(
+    f"ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%in+{at}]; st.shared.v4.b32 [%mine+{at}], {{%r0, %r1, %r2, %r3}};"
+    for at in range(0, SHARED_BYTES, 2048)
+)
+EPILOGUE = "st.global.v4.b32 [%out], {%d0, %d1, %d2, %d3}; st.global.v4.b32 [%out+16], {%d4, %d5, %d6, %d7}; ret; }"
+PROXY, BARRIER, FENCE = "fence.proxy.async;", "bar.sync 0;", "wgmma.fence.sync.aligned;"
+READY, COMMIT, WAIT = (
+    f"{PROXY} {BARRIER} {FENCE}",
+    "wgmma.commit_group.sync.aligned;",
+    "wgmma.wait_group.sync.aligned 0;",
+)
+DONE, PUT = f"{COMMIT} {WAIT}", "st.shared.b32 [%mine], %r0;"
+COPY, LAND = "cp.async.cg.shared.global [%mine], [%in], 16; cp.async.commit_group;", "cp.async.wait_group 0;"
+
+
+def wgmma(d="%d0, %d1, %d2, %d3, %d4, %d5, %d6, %d7", a="{%a0, %a1, %a2, %a3}", b=0, rest="0, 1, 1, 0"):
+    return f"wgmma.mma_async.sync.aligned.m64n{2 * d.count('%')}k16.f32.f16.f16 {{{d}}}, {a}, {b}, {rest};"
+
+
+def run(body, shared=None):
+    shared = np.zeros(SHARED_BYTES // 2, np.float16) if shared is None else shared
+    kernel = simulator.Kernel("none", "kernel", PROLOGUE + body + EPILOGUE, (1, 1, 1), 128, SHARED_BYTES, (0, 1))
+    simulator.execute(kernel, [shared], [out := np.zeros((128, 8), np.float32)])
+    return out
+
+
+MULTIPLY, NARROW = wgmma(), wgmma(d="%d0, %d1, %d2, %d3")
+FROM_D, INTO_A = (
+    wgmma(d="%r0, %r1, %r2, %r3", a="{%d0, %d1, %d2, %d3}"),
+    wgmma(d="%a0, %a1, %a2, %a3", a=0, rest="0, 1, 1, 0, 0"),
+)
+# In each body, `<right|wrong>` gives the two versions.
+FAULTS = {
+    "D read": (f"{READY} {MULTIPLY} mov.b32 %r0, <%r1|%d7>; {DONE}", "accumulator of a wgmma"),
+    "D written": (f"{READY} {MULTIPLY} mov.b32 <%r0|%d7>, 0; {DONE}", "accumulator of a wgmma"),
+    "A written": (f"{READY} {MULTIPLY} mov.b32 <%r0|%a3>, 0; {DONE}", "A registers"),
+    "D in another shape": (f"{READY} {MULTIPLY} {FENCE} <{MULTIPLY}|{NARROW}> {DONE}", "accumulator of a wgmma"),
+    "D as the next A": (f"{READY} {MULTIPLY} <{DONE}|> {FENCE} {FROM_D} {DONE}", "accumulator of a wgmma"),
+    "A as the next D": (f"{READY} {MULTIPLY} <{DONE}|> {FENCE} {INTO_A} {DONE}", "A registers"),
+    "only the older group": (
+        f"{READY} {MULTIPLY} {COMMIT} <|{MULTIPLY}> {COMMIT} {WAIT.replace('0', '1')}",
+        "accumulator of a wgmma",
+    ),
+    "never awaited": (f"{READY} {INTO_A} <{DONE}|>", "outlives"),
+    "no first fence": (f"{PROXY} {BARRIER} <{FENCE}|> {MULTIPLY} {DONE}", "before the first"),
+    "A written after the fence": (f"{READY} mov.b32 %a0, 0; <{FENCE}|> {MULTIPLY} {DONE}", "no wgmma.fence since"),
+    "D read after the fence": (f"{READY} mov.b32 %r0, %d0; <{FENCE}|> {MULTIPLY} {DONE}", "no wgmma.fence since"),
+    "no fence between shapes": (f"{READY} {MULTIPLY} {DONE} <{FENCE}|> {NARROW} {DONE}", "no wgmma.fence since"),
+    "no fence from D to A": (f"{READY} {MULTIPLY} {DONE} <{FENCE}|> {FROM_D} {DONE}", "no wgmma.fence since"),
+    "no fence from A to D": (f"{READY} {MULTIPLY} {DONE} <{FENCE}|> {INTO_A} {DONE}", "no wgmma.fence since"),
+    "some threads' proxy fence": (f"<|@%odd> {READY} {MULTIPLY} {DONE}", "no proxy fence"),
+    "a proxy fence before a copy lands": (
+        f"{COPY} <{LAND} {PROXY}|{PROXY} {LAND}> {BARRIER} {FENCE} {MULTIPLY} {DONE}",
+        "no proxy fence",
+    ),
+    "B written": (f"{READY} {MULTIPLY} <{DONE}|> {BARRIER} {PUT} {DONE}", "writes a factor"),
+    "B written with no barrier": (f"{READY} {MULTIPLY} {DONE} <{BARRIER}|> {PUT}", "two warps"),
+    "B past the end": (f"{READY} {wgmma(b='<1016|1017>')} {DONE}", "out of bounds"),
+    "descriptors that differ": (f"{READY} {wgmma(b='<1|%own>')} {DONE}", "different descriptors"),
+    "scales that differ": (f"{READY} {wgmma(rest='<1|%odd>, 1, 1, 0')} {DONE}", "differ on scale-d"),
+}
+
+
+@pytest.mark.parametrize(("body", "complaint"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_caught_and_its_twin_passes(body, complaint):
+    right, wrong = (re.sub(r"<(.*)\|(.*)>", version, body) for version in (r"\1", r"\2"))
+    run(right)
+    with pytest.raises(Fault, match=complaint):
+        run(wrong)
+
+
+def laid_out(matrix, atom_chunks, transposed, leading, stride):
+    """The manual's canonical layouts, with strides in elements. An atom's row has `atom_chunks` times 8 of them."""
+    memory = np.zeros(SHARED_BYTES // 4, np.float16)
+    for (mn, k), value in np.ndenumerate(matrix):
+        if not transposed:
+            at = mn % 8 * 8 * atom_chunks + mn // 8 * stride + k % 8 + k // 8 * (leading if atom_chunks == 1 else 8)
+        elif atom_chunks == 1:
+            at = mn % 8 + mn // 8 * stride + k % 8 * 8 + k // 8 * leading
+        else:
+            at = mn % (8 * atom_chunks) + mn // (8 * atom_chunks) * leading + k % 8 * 8 * atom_chunks + k // 8 * stride
+        memory[at ^ (at >> 6 & atom_chunks - 1) << 3] = value
+    return memory
+
+
+@pytest.mark.parametrize("transposed", [0, 1])
+@pytest.mark.parametrize(("mode", "atom_chunks"), [(0, 1), (3, 2), (2, 4), (1, 8)])
+def test_descriptors_and_signs_are_the_manuals(mode, atom_chunks, transposed):
+    """B starts 384 bytes past a boundary of the swizzle's pattern, so it needs a base offset."""
+    a, b = whole_numbers((64, 16), (16, 16))
+    leading, stride = 1024 if mode else 64, 512
+    shared = np.concatenate(
+        [np.roll(laid_out(x, atom_chunks, transposed, leading, stride), by) for x, by in ((a, 0), (b, 192))]
+    )
+    layout = mode << 62 | stride // 8 << 32 | leading // 8 << 16
+    of_b = layout | 3 << 49 | (SHARED_BYTES // 2 + 384) // 16
+    scales = ("0, 1, 1", "1, -1, 1", "1, 1, -1", "1, -1, -1", "1, -1, 1")
+    body = "".join(wgmma(a=layout, b=of_b, rest=f"{each}, {transposed}, {transposed}") for each in scales)
+    thread, register = np.ogrid[:128, :8]
+    rows = thread // 32 * 16 + thread % 32 // 4 + register // 2 % 2 * 8
+    columns = register // 4 * 8 + thread % 4 * 2 + register % 2
+    np.testing.assert_array_equal(run(f"{READY} {body} {DONE}", shared), -(a @ b.T)[rows, columns])

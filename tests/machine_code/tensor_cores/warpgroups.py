@@ -19,45 +19,55 @@ class _Multiplication(NamedTuple):
     reads: list[np.ndarray]  # Addresses in shared memory.
 
 
+class _Fragments:
+    """The registers of some multiplications."""
+
+    def __init__(self, multiplications=()):
+        self.accumulators, self.factors = {}, set()  # Each of the former with the length of its accumulator.
+        for multiplication in multiplications:
+            self.add(multiplication)
+
+    def add(self, multiplication):
+        self.accumulators |= dict.fromkeys(multiplication.accumulator, len(multiplication.accumulator))
+        self.factors.update(multiplication.factor)
+
+    def allows(self, multiplication):
+        """Whether it uses these accumulators only as its own and in the same shape, which the GPU keeps in order."""
+        accumulator, factor, _ = multiplication
+        lengths = set(map(self.accumulators.get, accumulator))
+        return lengths <= {None, len(accumulator)} and self.accumulators.keys().isdisjoint(factor)
+
+
 class Warpgroups:
     """What a program has in flight. Each warpgroup has groups of its own, but compilers keep them all in step."""
 
     def __init__(self, shared):
         self._shared, self._groups = shared, [[]]
-        self._accumulators, self._factors = {}, set()  # The registers in flight, and the accumulator of each.
-        self._unfenced = None  # The registers used since the last fence, once there has been one.
-        self._last_accumulator = {}  # Of each register that a wgmma has written since that fence.
+        self._in_flight, self._since_fence = _Fragments(), _Fragments()
+        self._unfenced = None  # What other instructions have used since the last fence, once there has been one.
 
     def access(self, registers):
         """By any other instruction."""
-        require(self._accumulators.keys().isdisjoint(registers), "uses the accumulator of a wgmma before its wait")
-        require(self._factors.isdisjoint(registers), "uses the A registers of a wgmma before its wait")
+        held = self._in_flight
+        require(held.accumulators.keys().isdisjoint(registers), "uses the accumulator of a wgmma before its wait")
+        require(held.factors.isdisjoint(registers), "uses the A registers of a wgmma before its wait")
         if self._unfenced is not None:
             self._unfenced |= registers
 
     def fence(self):
-        self._unfenced, self._last_accumulator = set(), {}
+        self._unfenced, self._since_fence = set(), _Fragments()
 
     def start(self, multiplication):
         accumulator, factor, _ = multiplication
         require(self._unfenced is not None, "no wgmma.fence before the first wgmma")
-        is_chained = _are_free_or_of(self._accumulators, accumulator) and self._accumulators.keys().isdisjoint(factor)
-        require(is_chained, "uses the accumulator of a wgmma before its wait")
-        require(self._factors.isdisjoint(accumulator), "uses the A registers of a wgmma before its wait")
-        is_ordered = _are_free_or_of(self._last_accumulator, accumulator) and self._last_accumulator.keys().isdisjoint(
-            factor
-        )
-        require(
-            is_ordered and self._unfenced.isdisjoint(accumulator + factor),
-            "no wgmma.fence since its registers were used",
-        )
-        self._last_accumulator |= dict.fromkeys(accumulator, len(accumulator))
+        require(self._in_flight.allows(multiplication), "uses the accumulator of a wgmma before its wait")
+        require(self._in_flight.factors.isdisjoint(accumulator), "uses the A registers of a wgmma before its wait")
+        is_ordered = self._since_fence.allows(multiplication) and self._since_fence.factors.isdisjoint(accumulator)
+        is_ordered &= self._unfenced.isdisjoint(accumulator + factor)
+        require(is_ordered, "no wgmma.fence since its registers were used")
         self._groups[-1].append(multiplication)
-        self._hold(multiplication)
-
-    def _hold(self, multiplication):
-        self._accumulators |= dict.fromkeys(multiplication.accumulator, len(multiplication.accumulator))
-        self._factors.update(multiplication.factor)
+        self._in_flight.add(multiplication)
+        self._since_fence.add(multiplication)
 
     def commit_group(self):
         self._groups.append([])
@@ -67,18 +77,10 @@ class Warpgroups:
             for multiplication in self._groups.pop(0):
                 for addresses in multiplication.reads:
                     self._shared.finish_read(addresses)
-        self._accumulators, self._factors = {}, set()
-        for group in self._groups:
-            for multiplication in group:
-                self._hold(multiplication)
+        self._in_flight = _Fragments(each for group in self._groups for each in group)
 
     def close(self):
         require(not any(self._groups), "a wgmma outlives its program")
-
-
-def _are_free_or_of(sizes, accumulator):
-    """Only multiplications of one shape take their turns on an accumulator by themselves."""
-    return set(map(sizes.get, accumulator)) <= {None, len(accumulator)}
 
 
 def _registers(operands):
