@@ -74,7 +74,10 @@ class Case(NamedTuple):
 @functools.cache
 def compiled(function, case):
     pointer = "*bf16" if case.kind == "bf16" else "*fp16"
-    constants = {"tile": case.tile, "transposed": ("a" in case.transposed, "b" in case.transposed)}
+    constants = {
+        "tile": tuple(map(tl.constexpr, case.tile)),
+        "transposed": ("a" in case.transposed, "b" in case.transposed),
+    }
     signature = {"a": pointer, "b": pointer, "out": "*fp32"} | dict.fromkeys("mnk", "i32")
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(3 if case.edge % 16 else 6)}
     source = ASTSource(function, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
