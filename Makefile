@@ -57,7 +57,7 @@ lint: $(INSTALLED)
 # What .ci/gpu needs on a machine with JAX 0.11, Triton 3.6, Flax and pytest, but no network.
 wheels:
 	$(PYTHON) -m pip download -q --no-deps -d .whl --python-version 3.12 --only-binary :all: \
-		jax-triton==0.3.1 absl-py pytest-xdist execnet pytest-timeout hypothesis sortedcontainers
+		jax-triton==0.3.1 absl-py pytest-xdist execnet pytest-timeout hypothesis sortedcontainers -r .ci/versions/alphafold.txt
 
 $(INSTALLED): pyproject.toml setup.cfg $(VERSIONS)
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit(f"fusednorm needs Python 3.11 or newer, not {sys.version.split()[0]}. Run make with PYTHON=/path/to/one.")'

@@ -11,6 +11,7 @@ from fusednorm.bench.commands import cost, timing
 from fusednorm.bench.output.results import OURS, UsageError
 from fusednorm.bench.workloads import selection
 from fusednorm.bench.workloads.blocks import BLOCKS
+from fusednorm.bench.workloads.narrow_models import NARROW_BLOCKS
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
@@ -96,7 +97,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         return sub
 
     sites = (selection.ALL_NEIGHBOURHOODS, *NEIGHBOURHOODS, selection.ALL_QUANTIZERS, *QUANTIZERS)
-    fused = (*sites, selection.ALL_BLOCKS, *BLOCKS)
+    fused = (*sites, selection.ALL_BLOCKS, *BLOCKS, selection.ALL_NARROW_BLOCKS, *NARROW_BLOCKS)
     command("check", "hold each back end to the accuracy bounds", fused, OURS, "no limit")
     names = timing.IMPLEMENTATIONS
     timer = command(

@@ -1,8 +1,8 @@
-"""Rewrites the README's table of whole models. It needs no GPU and no weights.
+"""Rewrites the README's tables of models. It needs no GPU and no weights.
 
 The figures are `fusednorm.report`'s. MaxText's come from maxtext_step.py, which counts and estimates in the same way.
 
-make test-slow   # once, for Hugging Face's Flax models
+make test-slow   # once, for other people's models
 PYTHONPATH=.venv/others .venv/bin/python -m examples.model_table
 """
 
@@ -22,7 +22,9 @@ import jax.numpy as jnp
 
 import fusednorm
 from examples.smollm2 import SmolLM2
-from fusednorm.bench.workloads import blocks
+from fusednorm.bench.workloads import blocks, pair_stack
+from fusednorm.kernels import offline
+from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.report.findings import Report
 from fusednorm.kernels.report.text import change
 
@@ -46,6 +48,17 @@ MAXTEXT = {
     "llama": "MaxText's Llama 3 8B, set up likewise",
     "llama-sequence": "MaxText's Llama 3 8B, with sequence parallelism",
 }
+NARROW_HEADER = (
+    "| Block | Inference: bytes with XLA | With `fuse` | With ColabFold's kernels | `fuse`: estimated time "
+    "| Training: bytes with XLA | With `fuse` | `fuse`: estimated time |\n|---|---|---|---|---|---|---|---|\n"
+)
+NARROW = {
+    "narrow_mlp": "LayerNorm, Dense, ReLU, Dense and an add",
+    "pair_transition": "AlphaFold 2's pair transition",
+    "triangle_multiplication_outgoing": "Its outgoing triangle multiplication",
+    "triangle_multiplication_incoming": "Its incoming one",
+}
+RESIDUES = 768
 WITH_OWN_NORMS = ("smollm2", "llama")
 Subject = tuple[Any, ...]  # A function and its arguments.
 
@@ -147,14 +160,40 @@ def maxtext_row(name: str, before: dict[str, Any], after: dict[str, Any]) -> str
     return f"| {MAXTEXT[name]} | {_cells(before, after)} | | | |\n"
 
 
+def narrow_row(name: str) -> str:
+    """Its bytes are in units of the block's input."""
+    x = jax.ShapeDtypeStruct((RESIDUES, RESIDUES, pair_stack.CHANNELS), jnp.bfloat16)
+    unit, theirs = x.size * x.dtype.itemsize, ""
+    if name in pair_stack.BLOCKS:
+        found = fusednorm.report(*pair_stack.block(name, RESIDUES), gpu="H100")
+        # Their kernels work in place, so XLA would copy an input that is not donated.
+        compiled = offline.compile_for(*pair_stack.block(name, RESIDUES, use_pallas=True), donate_argnums=1)
+        theirs = f"{traffic.count(compiled).bytes / unit:.0f} "
+    else:
+        model = blocks.Stack(name, depth=1)
+        found = fusednorm.report(model.apply, _variables(model, x), x, gpu="H100")
+    assert found.training is not None
+    cells = [
+        f"{each.before.bytes / unit:.0f} | {each.after.bytes / unit:.0f} | {beside}"
+        f"{change(vars(each.before)['estimated_seconds'], vars(each.after)['estimated_seconds'])}"
+        for each, beside in ((found.inference, f"{theirs}| "), (found.training, ""))
+    ]
+    return f"| {NARROW[name]} | {' | '.join(cells)} |\n"
+
+
+def _write(header: str, rows: list[str]) -> None:
+    table = re.compile(re.escape(header) + r"(\|.*\n)*")
+    README.write_text(table.sub(lambda _: header + "".join(rows), README.read_text()))
+
+
 def main() -> None:
+    _write(NARROW_HEADER, list(map(narrow_row, NARROW)))
     rows = [maxtext_row(name, *maxtext_counts(name)) for name in MAXTEXT]
     for name in MODELS:
         found = report(name)
         rows.append(f"{row(name, found)} {swap_cell(name, found)}\n")
         print(rows[-1], end="", flush=True)
-    table = re.compile(re.escape(HEADER) + r"(\|.*\n)*")
-    README.write_text(table.sub(lambda _: HEADER + "".join(rows), README.read_text()))
+    _write(HEADER, rows)
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ import fusednorm
 from fusednorm.bench.workloads import blocks
 
 
-def main(names: Sequence[str], shape: tuple[int, ...] = (8, 2048, 2048), budget: float = 60) -> None:
+def main(names: Sequence[str], shape: tuple[int, ...] = (), budget: float = 45) -> None:
     for name in names:
-        model, x = fusednorm.fuse_norms(blocks.Stack(name)), jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+        sizes = shape or ((768, 768, 128) if name in blocks.NARROW_BLOCKS else (8, 2048, 2048))
+        model, x = fusednorm.fuse_norms(blocks.Stack(name)), jax.ShapeDtypeStruct(sizes, jnp.bfloat16)
         fusednorm.tune(model.apply, jax.eval_shape(model.init, jax.random.key(0), x), x, budget=budget)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["ln_mlp", "qwen3", "dit"])
+    main(sys.argv[1:] or ["narrow_mlp", "ln_mlp", "qwen3", "dit"])

@@ -18,7 +18,7 @@ TYPICAL_SHAPE, SMALL_SHAPE = (16384, 2048), (48, 256)
 HEADLINE = ("gemma3",)
 LAYERS = 2  # So that one block's end meets the next one's start.
 _LONGEST_SEQUENCE, _HEAD = 2048, 128
-_WITHOUT_HEADS = ("mamba2", "dreamer", "ln_mlp")
+_WITHOUT_HEADS = ("mamba2", "dreamer", "ln_mlp", *blocks.NARROW_BLOCKS)
 
 
 @dataclasses.dataclass(frozen=True)

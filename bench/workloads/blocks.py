@@ -91,7 +91,16 @@ def ln_mlp(x: jax.Array) -> jax.Array:
     return nn.gelu(layer(dense(x.shape[-1], True)(x)))
 
 
+def narrow_mlp(x: jax.Array) -> jax.Array:
+    return x + dense(x.shape[-1], True)(nn.relu(dense(4 * x.shape[-1], True)(layer(x))))
+
+
+def narrow_swiglu(x: jax.Array) -> jax.Array:
+    return x + swiglu(layer(x))
+
+
 BLOCKS = {f.__name__: f for f in (gpt2, llama, qwen3, gemma3, mamba2, dit, dreamer, ln_mlp)}
+NARROW_BLOCKS = {f.__name__: f for f in (narrow_mlp, narrow_swiglu)}  # For rows of about 128.
 
 
 class Stack(nn.Module):
@@ -101,5 +110,5 @@ class Stack(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for _ in range(self.depth):
-            x = BLOCKS[self.block](x)
+            x = (BLOCKS | NARROW_BLOCKS)[self.block](x)
         return x

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from fusednorm.bench import accuracy
 from fusednorm.bench.accuracy import Case, periodic
 from fusednorm.bench.output.results import OURS, Row, title
-from fusednorm.bench.workloads import block_models, neighbourhoods, quantizers, shapes
+from fusednorm.bench.workloads import block_models, narrow_models, neighbourhoods, quantizers, shapes
 from fusednorm.bench.workloads.block_models import BlockConfig
 from fusednorm.bench.workloads.blocks import BLOCKS
 from fusednorm.bench.workloads.models import Config
@@ -24,6 +24,7 @@ from fusednorm.kernels.ir.spec import Call
 NORMS: tuple[str, ...] = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "layer_norm_axis0")
 NORMS += ("adaln_per_sample", "adaln_per_token")
 ALL_NEIGHBOURHOODS, ALL_QUANTIZERS, ALL_BLOCKS = "all_neighbourhoods", "all_quantizers", "all_blocks"
+ALL_NARROW_BLOCKS = "all_narrow_blocks"
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 # (promote_stats, use_fast_variance)
 MODES = {"default": (True, True), "native": (False, True), "two-pass": (True, False), "native-two-pass": (False, False)}
@@ -224,10 +225,15 @@ class Selection:
         return found
 
     def blocks(self, small: bool = False) -> list[BlockConfig]:
+        groups = (
+            (ALL_BLOCKS, tuple(BLOCKS), block_models),
+            (ALL_NARROW_BLOCKS, narrow_models.NARROW_BLOCKS, narrow_models),
+        )
         return [
-            BlockConfig(name, *shape, dtype)
-            for name in self._for_fuse(ALL_BLOCKS, tuple(BLOCKS), block_models.HEADLINE)
-            for shape in self.shapes or [block_models.SMALL_SHAPE if small else block_models.TYPICAL_SHAPE]
+            narrow_models.config(name, *shape, dtype)
+            for group, every, kind in groups
+            for name in self._for_fuse(group, every, kind.HEADLINE)
+            for shape in self.shapes or [kind.SMALL_SHAPE if small else kind.TYPICAL_SHAPE]
             for dtype in self.dtypes or ["bfloat16"]
         ]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.fuse import compiling, naming, profiles, records
-from fusednorm.kernels.fuse.decisions import Build, Decisions, Entry, Kernel, Output, Partial, Schedule
+from fusednorm.kernels.fuse.decisions import FEW_SLABS, Build, Decisions, Entry, Kernel, Output, Partial, Schedule
 from fusednorm.kernels.hlo import messages
 from fusednorm.kernels.hlo.editing import Editor, Rewrite
 from fusednorm.kernels.hlo.program import TUPLE, Node, Program, Type
 from fusednorm.kernels.hlo.steps import VIEWS
-from fusednorm.kernels.hlo.traffic import BYTES_NOTE, LAUNCH_NOTE
+from fusednorm.kernels.hlo.traffic import BYTES_NOTE, LAUNCH_NOTE, OPERATIONS_NOTE
 from fusednorm.kernels.ir.operands import Operand
 
 Calls = Callable[[Build], Sequence[Any]]  # Gives a custom call for each launch, with no operands, name or shape as yet.
@@ -84,11 +84,19 @@ class _Writer:
         fusion.ClearField("payload")
         return [slabs_id, *(partial.fusion.operands[index].message.id for index in kept)]
 
+    def _thinned(self, slabs_id: int, slabs: Type) -> Any:
+        """A launch that adds them up to fewer slabs, as XLA's own first stage does."""
+        flat, fewer = Type(slabs.dtype, (slabs.size,), (0,)), slabs._replace(shape=(FEW_SLABS, *slabs.shape[1:]))
+        fusion = self._rewrite.editor.refitted_sums(flat, fewer, self._schedule.computation)
+        return self._rewrite.add(fusion, [self._rewrite.view("bitcast", slabs_id, flat.message())], "refitted_sums")
+
     def _merged(self, kernel: Kernel) -> list[Any]:
         ids, launched = {name: node.message.id for name, node in kernel.inputs.items()}, []
-        for name, (place, given) in kernel.starts.items():
-            fusion = self._rewrite.editor.start_of_a_slice(place, list(given))
-            launched.append(self._rewrite.add(fusion, (ids[each] for each in given.values()), "start_of_a_slice"))
+        for name, (place, given, is_a_matrix) in kernel.prepared.items():
+            editor, stem = self._rewrite.editor, "matrix" if is_a_matrix else "start_of_a_slice"
+            fusion = (editor.by_itself if is_a_matrix else editor.start_of_a_slice)(place, list(given))
+            views = [self._rewrite.view("bitcast", ids[each], node.message.shape) for node, each in given.items()]
+            launched.append(self._rewrite.add(fusion, views, stem))
             ids[name] = fusion.id
         calls = self._calls_of(kernel.build)
         for launch, template, moved in zip(kernel.build.launches, calls, kernel.moved_bytes, strict=True):
@@ -105,6 +113,8 @@ class _Writer:
                     operands[index] = self._rewrite.view("bitcast", operands[index], types[k].message())
                     call.aliases.add(output_index=[k], operand=index)
             messages.annotate(call, BYTES_NOTE, str(moved))
+            if kernel.build.call.has_matmuls:
+                messages.annotate(call, OPERATIONS_NOTE, str(kernel.build.operations))
             messages.annotate(call, LAUNCH_NOTE, noted.note_of(launch))
             call.metadata.CopyFrom(kernel.subject.message.metadata)
             call.metadata.op_name = naming.without_tags(call.metadata.op_name)
@@ -113,6 +123,10 @@ class _Writer:
                 ids[operand.name] = self._rewrite.view("get-tuple-element", call.id, of_type.message(), tuple_index=k)
         for (name, output), of_type in zip(kernel.outputs.items(), types, strict=True):
             new_id, partial = ids[name], output.partial
+            if partial and kernel.build.call.has_matmuls and partial.can_be_thinned(of_type.size):
+                launched.append(self._thinned(new_id, of_type))
+                launched[-1].metadata.CopyFrom(call.metadata)
+                new_id, of_type = launched[-1].id, Type.of(launched[-1].shape)
             if partial and partial.fusion is not output.origin:
                 self._slabs[partial.fusion] = partial, new_id, of_type
                 continue

@@ -30,7 +30,7 @@ def _described(launch: Launch, ptx: str, shared_bytes: int) -> CompiledKernel:
 
     cubin, own = toolchain.assemble(ptx), launch.call.gpu.compute_capability
     try:
-        return inspection.described(launch, cubin, shared_bytes)
+        return inspection.described(launch, cubin, shared_bytes, with_code=not launch.call.has_matmuls)
     except subprocess.CalledProcessError:
         cubin = toolchain.assemble(ptx.replace(f".target sm_{own}", f".target sm_{own // 10 * 10}"))
         return inspection.described(launch, cubin, shared_bytes)
@@ -52,7 +52,7 @@ def _compiled(launch: Launch) -> _Compiled:
     payload = messages.triton_payload(lowering_rules.payload(lowered)).call.kernel
     kernel = _described(launch, payload.ptx, payload.shared_bytes)
     fits = kernel.shared_bytes <= gpu.shared_memory
-    share = kernel_stats.analyse(kernel, gpu).arithmetic_share if fits else 0
+    share = kernel_stats.analyse(kernel, gpu).arithmetic_share if fits and not launch.call.has_matmuls else 0
     messages.annotate(instruction, SHARE_NOTE, f"{share:.3f}")
     return _Compiled(instruction, Verdict(fits, bool(kernel.spilled_bytes), share))
 

@@ -8,11 +8,16 @@ from typing import NamedTuple
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.backends.triton import launches
 from fusednorm.kernels.backends.triton.launches import Launch
+from fusednorm.kernels.backends.triton.matmuls import launches as matmul_launches
+from fusednorm.kernels.backends.triton.matmuls import plans as matmul_plans
+from fusednorm.kernels.backends.triton.matmuls.plans import SweepPlan
 from fusednorm.kernels.backends.triton.plans import Plan
 from fusednorm.kernels.fuse.records import Record
 from fusednorm.kernels.hlo.program import Computation, Index, Node, Type
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.spec import Call, Spec
+
+FEW_SLABS = 512
 
 
 class Target(NamedTuple):
@@ -35,13 +40,19 @@ class Build(NamedTuple):
         return _launches(self)
 
     @property
+    def operations(self) -> int:
+        """Of its matmuls."""
+        return matmul_plans.operations(self.call, self.plan) if isinstance(self.plan, SweepPlan) else 0
+
+    @property
     def is_forced(self) -> bool:
         return self.call.spec.needs_kernel
 
 
 @functools.lru_cache(maxsize=1024)
 def _launches(build: Build) -> list[Launch]:
-    return launches.describe(*build)
+    call, plan = build
+    return [matmul_launches.describe(call, plan)] if isinstance(plan, SweepPlan) else launches.describe(call, plan)
 
 
 class Verdict(NamedTuple):
@@ -60,6 +71,11 @@ class Partial(NamedTuple):
     summing: Node
     slabs_last: bool
 
+    def can_be_thinned(self, size: int) -> bool:
+        """Whether so many partial sums are worth adding up in two launches, and lie so that they can be."""
+        is_a_sum = self.summing.called[0].root.opcode == "add"
+        return is_a_sum and not self.slabs_last and size > 2 * FEW_SLABS * self.summing.type.size
+
 
 class Output(NamedTuple):
     """An array of XLA's program that a kernel of ours now writes."""
@@ -72,11 +88,12 @@ class Output(NamedTuple):
     is_refitted: bool = False  # It is a layer's partial sums, of which our kernel leaves another number.
 
 
-class Start(NamedTuple):
-    """Where a dynamic slice starts, which a tiny kernel of XLA's is to work out just before ours."""
+class Prepared(NamedTuple):
+    """What a tiny kernel of XLA's is to work out just before ours: where a dynamic slice starts, or a matrix."""
 
     place: Node  # In one of the fusions that ours replaces.
     inputs: Mapping[Node, str]  # For each of that fusion's parameters that it needs, the name among the kernel's.
+    is_a_matrix: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -87,7 +104,7 @@ class Kernel:
     outputs: Mapping[str, Output]
     moved_bytes: tuple[int, ...]  # By each launch.
     subject: Node  # A profile gives the kernel this instruction's name and line.
-    starts: Mapping[str, Start] = dataclasses.field(default_factory=dict)  # By the names of the call's operands.
+    prepared: Mapping[str, Prepared] = dataclasses.field(default_factory=dict)  # By the names of the call's operands.
 
     def __repr__(self) -> str:
         return self.build.launches[-1].name

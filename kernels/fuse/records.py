@@ -40,6 +40,7 @@ class Record:
     seconds_after: float
     tags: tuple[str, ...] = ()  # The scopes of `report`'s that its sums are under.
     merged_tags: tuple[str, ...] = ()  # Those of all that is in our kernels with it.
+    with_matmuls: bool = False  # Whether those kernels hold any.
 
     def __str__(self) -> str:
         text = f"{self.direction} {self.kind} of {self.dtype}{list(self.shape)} in {self.name} is {self.outcome}"

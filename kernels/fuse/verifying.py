@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fusednorm.kernels.fuse.decisions import Decisions, Entry, Kernel, Schedule
+from fusednorm.kernels.fuse.decisions import FEW_SLABS, Decisions, Entry, Kernel, Schedule
 from fusednorm.kernels.hlo import editing
 from fusednorm.kernels.hlo.program import Index, Node, Program, Type, leaves, local
 
@@ -51,7 +51,9 @@ def _require(holds: object, fault: str) -> None:
 
 def _check_kernel(kernel: Kernel) -> None:
     """Checks what XLA assumes of a custom call, and of the kernel that finishes its sums."""
-    is_pure = all(n.opcode in ("fusion", "custom-call") and not n.message.has_side_effect for n in kernel.replaced)
+    is_pure = all(
+        n.opcode in ("fusion", "custom-call", "copy") and not n.message.has_side_effect for n in kernel.replaced
+    )
     _require(is_pure, f"{kernel} replaces an instruction that is no kernel")
     taken = [kernel.inputs[output.overwrites] for output in kernel.outputs.values() if output.overwrites]
     _require(len(set(taken)) == len(taken), f"{kernel} writes two results over one operand")
@@ -60,6 +62,7 @@ def _check_kernel(kernel: Kernel) -> None:
         if output.partial:
             results = output.partial.summing.type.size
             most = editing.most_slabs(output.partial.slabs_last or results == 1)
+            most *= FEW_SLABS if kernel.build.call.has_matmuls and output.partial.can_be_thinned(size) else 1
             _require(size % results == 0 and size // results <= most, f"XLA can't finish the partial sums of {kernel}")
         elif output.is_refitted:
             _require(size <= output.type.size * editing.most_slabs(False), f"XLA can't refit the sums of {kernel}")
@@ -86,6 +89,8 @@ def _check_order(schedule: Schedule) -> None:
     fixed = [
         node for node in schedule.computation.in_order if node.opcode not in movable or node.message.has_side_effect
     ]
+    if any(kernel.build.call.has_matmuls for kernel in schedule.kernels):
+        fixed = [node for node in fixed if not node.is_a_local_copy]
     for first, second in itertools.pairwise(fixed):
         _require(place.get(first, math.inf) < place.get(second, -1), f"{second} would no longer follow {first}")
 

@@ -100,6 +100,11 @@ class Editor:
         fusion = self._fusion(number, [given, *new.values(), *places, updated], part.owner)
         return fusion, [node.message.parameter_number for node in parameters]
 
+    def by_itself(self, node: Node, parameters: Sequence[Node]) -> Any:
+        """A fusion that works that instruction out from those parameters of its own fusion."""
+        number = next(self._ids)
+        return self._fusion(number, list(self._with_its_cone(node, number, parameters).values()), node.owner)
+
     def start_of_a_slice(self, place: Node, parameters: Sequence[Node]) -> Any:
         """A fusion that works that integer out from those parameters of its own fusion, as the nearest int32."""
         number = next(self._ids)
@@ -131,7 +136,7 @@ class Editor:
         adder, number = self._combiner(summing.called[0].root.opcode, partial.dtype, result.owner), next(self._ids)
         first = [
             self._new(number, "parameter", partial),
-            self._scalar(number, partial.dtype, summing.operands[1].number),
+            self._scalar(number, partial.dtype, 0 if summing.called[0].root.opcode == "add" else -math.inf),
         ]
         wide = summing.type._replace(dtype=partial.dtype)
         first.append(self._new(number, "reduce", wide, *first, dimensions=[axis], called_ids=[adder]))

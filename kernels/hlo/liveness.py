@@ -61,9 +61,17 @@ class Lives:
     def memory(self, array: Array) -> list[Array]:
         return self._joined.get(array, array.memory)
 
+    def _is_new(self, array: Array) -> bool:
+        """Whether it needs memory of its own. It does if our kernel stands for a call of cuBLAS that added in place."""
+        was_added = array.origin and array.origin.instruction.message.aliases and self.is_ours(array)
+        return array.home is array or bool(was_added)
+
+    def _below(self, array: Array, written: Collection[Array]) -> Array:
+        return array if self._is_new(array) else array.over if array.over in written else array.home
+
     def _can_take(self, result: Array, operand: Array, position: int) -> bool:
         """Whether the operand's memory is ours to give, and the result's is free from when the operand is written."""
-        if self._last[operand] != position or result.home is not result or result.type.space != operand.type.space:
+        if self._last[operand] != position or not self._is_new(result) or result.type.space != operand.type.space:
             return False
         given = [each for each in self.memory(operand) if each in self._last]
         if any(each not in self._first or self._last[each] > position for each in given):
@@ -91,7 +99,7 @@ class Lives:
         homes: dict[Array, Array] = {}
         ends: dict[Array, int] = {}
         for array in self._first:
-            below = taken.get(array, array.home)
+            below = taken.get(array) or self._below(array, homes)
             home = homes[array] = homes.get(below, below)
             ends[home] = max(ends.get(home, 0), self._last[array])
         return {

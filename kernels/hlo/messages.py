@@ -24,7 +24,7 @@ _MESSAGES = {
     "Convolution": "kernel_input 3 int64, kernel_output 4 int64, kernel_spatial 6 int64*, input_batch 7 int64, "
     "input_feature 8 int64, output_batch 9 int64, output_feature 10 int64, input_spatial 11 int64*, "
     "output_spatial 12 int64*",
-    "Dot": "contracted 1 int64*",
+    "Dot": "contracted 1 int64*, right_contracted 2 int64*, batch 3 int64*",
     "RaggedDot": "dot 1 Dot",
     "Precision": "of_operands 1 int32*, algorithm 2 int32",
     "Payload": "value 1 bytes, id 2 int64",

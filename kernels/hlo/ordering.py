@@ -12,6 +12,10 @@ _MOST_MOVED = 32  # XLA chose its order to hide collectives and save memory.
 class Order:
     def __init__(self, steps: Steps) -> None:
         self._set([*steps.of_node.values(), steps.end])
+        self.moves_local_copies = False  # That may cost their overlap with other kernels, so it takes a large gain.
+
+    def _is_fixed(self, step: Step) -> bool:
+        return step.is_pinned and not (self.moves_local_copies and step.node and step.node.is_a_local_copy)
 
     def _set(self, steps: list[Step]) -> None:
         self.steps, self.position = steps, {step: index for index, step in enumerate(steps)}
@@ -41,14 +45,14 @@ class Order:
 
         def dragging(step: Step) -> list[Step]:
             moved.add(step)
-            is_stuck = step in members or step.is_pinned or len(moved) > _MOST_MOVED
+            is_stuck = step in members or self._is_fixed(step) or len(moved) > _MOST_MOVED
             return [] if is_stuck else [each for each in bound(step) if each in members or stands_in_the_way(each)]
 
         def stands_in_the_way(step: Step) -> bool:
             return step not in members and is_in_the_way(self.position[step])
 
         found = walk((other for member in members for other in bound(member) if stands_in_the_way(other)), dragging)
-        if len(found) > _MOST_MOVED or any(step in members or step.is_pinned for step in found):
+        if len(found) > _MOST_MOVED or any(step in members or self._is_fixed(step) for step in found):
             return None
         return sorted(found, key=self.position.__getitem__)
 

@@ -39,6 +39,13 @@ def _in_its_unit(operations: float, node: Node, precision: dict[str, Any]) -> Pr
     return Product(operations, "f32" if unit == "tf32" and is_highest else unit)
 
 
+def sums_in_f32(node: Node) -> bool:
+    """Whether a matmul of 16-bit floats asks for no other algorithm than one pass with sums in f32."""
+    named = node.settings.get("gemm_backend_config", {}).get("precision_config", {}) if node.message.target else {}
+    plain = {0: "ALG_UNSET"} | {number: name for number, (name, *how) in _ALGORITHMS.items() if how == ["bf16", 1]}
+    return node.message.precision.algorithm in plain and named.get("algorithm", "ALG_UNSET") in plain.values()
+
+
 def _of_convolution(node: Node) -> float:
     """The operations of a convolution. cuDNN describes each of its three by the forward's dimensions."""
     result, weights, target = node, node.operands[1], node.message.target

@@ -143,6 +143,14 @@ class Node:
     def starts_a_collective(self) -> bool:
         return self.opcode.endswith("-start") and any(node.is_collective for node in self.within)
 
+    @property
+    def is_a_local_copy(self) -> bool:
+        """Whether it starts or ends a fusion on another stream that keeps to this GPU, as a loop's slices do."""
+        start = self.operands[0] if self.opcode == "async-done" else self
+        if start.opcode != "async-start" or start.operation.opcode != "fusion" or start.starts_a_collective:
+            return False
+        return not any(node.opcode == "custom-call" or any(t.space for t in node.types) for node in start.within)
+
     @functools.cached_property
     def config(self) -> bytes:
         """Its back end's configuration, which newer versions keep in a table."""
@@ -163,6 +171,14 @@ class Node:
             return None
         held = getattr(self.message.literal, _LITERALS[self.type.dtype.name])
         return np.frombuffer(held, self.type.dtype)[0].item() if isinstance(held, bytes) else held[0]
+
+    @property
+    def known_number(self) -> Any:
+        """Its `number`, even if another kernel casts that and passes it in, as on an A100 for a bf16 sum's 0."""
+        node = self.behind("convert", "bitcast")
+        if node.opcode == "parameter" and (fusion := node.owner.program.fusions.get(node.owner)):
+            return fusion.operands[node.message.parameter_number].known_number
+        return node.called[0].root.known_number if node.opcode == "fusion" else node.number
 
     @property
     def description(self) -> bytes:
@@ -243,6 +259,10 @@ class Program:
 
     def nodes(self) -> Iterator[Node]:
         return (node for computation in self.computations.values() for node in computation.nodes.values())
+
+    @functools.cached_property
+    def fusions(self) -> dict[Computation, Node]:
+        return {node.called[0]: node for node in self.nodes() if node.opcode == "fusion"}
 
     def launching(self) -> dict[Computation, Node | None]:
         """The computations whose instructions are launched one by one, each with an instruction that calls it."""

@@ -13,7 +13,7 @@ Counted = tuple[Node | None, int, int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Told:
-    """A start that XLA is to work out for our kernel. Those that are worked out alike are equal."""
+    """A start, or a matrix, that XLA is to work out for our kernel. Those that are worked out alike are equal."""
 
     digest: bytes
     place: Node = dataclasses.field(compare=False)

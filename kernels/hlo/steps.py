@@ -28,11 +28,12 @@ class Array:
 
     def __post_init__(self) -> None:
         self.writer, self.memory, self.home = self.origin, [self], self  # `home` is the first array in its allocation.
+        self.over = self  # The array that it is written over.
 
     def share(self, other: "Array", surely: bool = False) -> None:
         """Notes that the two may lie in the same memory, or `surely` do. `memory` lists all that may."""
         if surely:
-            self.home = other.home
+            self.home, self.over = other.home, other
         if self.memory is not other.memory:
             fewer, more = sorted((self.memory, other.memory), key=len)
             more += fewer

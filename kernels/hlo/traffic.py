@@ -16,6 +16,7 @@ from fusednorm.kernels.offline import attention
 
 BYTES_NOTE = "fusednorm_bytes"  # On a kernel that reads only a part of an operand.
 SHARE_NOTE = "fusednorm_share"  # On a kernel whose arithmetic share is known.
+OPERATIONS_NOTE = "fusednorm_operations"  # On a kernel that holds matmuls.
 LAUNCH_NOTE = "fusednorm_launch"  # On a merged kernel, by which its launch can be found.
 UNKNOWN_TRIPS = "A loop whose length depends on the data is counted as one trip."
 UNKNOWN_BRANCH = "A choice between branches is counted as the branch that moves the most bytes."
@@ -85,6 +86,7 @@ def _launch(node: Node, end: Node, times: int) -> Launch:
     # XLA wraps a kernel in a fusion to let it read a slice in place.
     call = next((each for each in within if each.opcode == "custom-call"), node)
     target, operand_bytes = call.message.target, sum(sum(each.byte_sizes) for each in node.operands)
+    ours = Product(int(messages.attribute(call.message, OPERATIONS_NOTE) or 0), "bf16")
     return Launch(
         node.message.name,
         node.operation.opcode,
@@ -93,7 +95,7 @@ def _launch(node: Node, end: Node, times: int) -> Launch:
         times,
         workspace_bytes=_workspace_bytes(call),
         largest_bytes=int(max(parts, default=0)),
-        products=tuple(product for product in map(products.of, within) if product and product.operations),
+        products=tuple(product for product in (ours, *map(products.of, within)) if product and product.operations),
         collective_bytes=max(operand_bytes, sum(end.byte_sizes))
         if any(each.is_collective for each in within)
         else None,

@@ -1,4 +1,4 @@
-"""The figures of each model of GPU: `MODELS` for planning kernels, and `DATASHEETS` for `report`'s estimate."""
+"""The figures of each model of GPU: `MODELS` for planning kernels, and `DATASHEETS` for estimates of time."""
 
 import re
 from typing import NamedTuple
@@ -76,6 +76,16 @@ DATASHEETS = (
     Datasheet(B200, 8e12, 126 << 20, _rates(4500, 4500, 2250, 1125, 75, 37)),
     Datasheet(L40S, 0.864e12, 96 << 20, _rates(733, 733, 362, 183, 91.6, 1.4)),
 )
+
+
+class Fit(NamedTuple):
+    of_bandwidth: float  # The share of the datasheet's that a kernel reaches.
+    of_matmul_rate: float
+    floor: float  # Seconds.
+
+
+FITTED = Fit(0.82, 0.72, 3e-6)  # The best for half of the published timings in the tests.
+OUR_MATMUL_RATE = 1 / 3  # Of the datasheet's, in a merged kernel. Hand-written ones of that kind reach as much.
 
 
 def datasheet(gpu: Gpu) -> Datasheet | None:

@@ -16,7 +16,8 @@ Shape = tuple[int, ...]
 Arrays = dict[str, jax.Array]
 Counter = TypeVar("Counter")
 # A scalar has at most one number for each row. A statistic is one that a forward saves for its backward's kernels.
-Role = Literal["activation", "parameter", "scalar", "statistic"]
+# A matrix is what all rows are multiplied by. The formulas say where its numbers lie.
+Role = Literal["activation", "parameter", "scalar", "statistic", "matrix"]
 
 
 class Move(NamedTuple, Generic[Counter]):
@@ -76,6 +77,10 @@ class Operand(NamedTuple):
     @property
     def is_wide(self) -> bool:
         return self.is_activation or self.is_parameter
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role == "matrix"
 
     @property
     def is_statistic(self) -> bool:

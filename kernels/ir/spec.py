@@ -106,6 +106,10 @@ class Call(Operation):
         return math.prod(self.shape[axis] for axis in self.spec.axes)
 
     @property
+    def has_matmuls(self) -> bool:
+        return any(operand.is_matrix for operand in self.operands)
+
+    @property
     def largest(self) -> Operand:
         return max(self.operands, key=lambda operand: (operand.is_activation, operand.nbytes))
 

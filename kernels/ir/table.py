@@ -126,6 +126,7 @@ OF_A_ROW = {
 _STRUCTURAL = {
     *("load", "constant", "placeholder"),  # A piece of an operand, a number, and an argument of a template.
     "integer",  # A number and its dtype.
+    "dot",  # Of a piece and the load of an array, with a `Matrix`: their product in f32. It may have another width.
     *("block_max", "spread"),  # From a number for each column to one for each block of so many columns, and back.
     "slopes",  # Of y, and then x and dy/dx in pairs: y, with the derivative of a `custom_jvp`.
     "deferred",  # Of y, and then each x: the same, where the attribute gives the slopes on demand.

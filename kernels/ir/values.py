@@ -40,6 +40,16 @@ class Statistics(NamedTuple):
     native: np.dtype | None = None  # The 16-bit dtype that it sums in.
 
 
+class Matrix(NamedTuple):
+    """The part of an array that a piece of a row is multiplied by."""
+
+    terms: int  # Of each sum.
+    columns: int
+    start: int
+    down: int  # The stride from term to term.
+    across: int
+
+
 class Value:
     """A node of a formula. Equal formulas are equal, so repeated expressions merge and layers share kernels."""
 
@@ -54,7 +64,7 @@ class Value:
         self.is_bool: bool = ELEMENTWISE[op].gives_bool if op in ELEMENTWISE else isinstance(attribute, bool)
         if op == "load":
             self.is_wide, self.is_bool = attribute.is_wide, attribute.dtype == np.bool_
-        elif op == "standardized":  # Even of a row that is one number, so that its cotangent stays by column.
+        elif op in ("standardized", "dot"):  # Even of a row that is one number, so that its cotangent stays by column.
             self.is_wide = True
         elif op in ("select", "stop_gradient"):
             self.is_bool = arguments[-1].is_bool

@@ -30,7 +30,7 @@ def _arithmetic_share(note: str) -> float:
 
 
 def _seconds(launch: Launch, sheet: Datasheet) -> float:
-    if noted.launch_of(launch.note) and not launch.arithmetic_share:
+    if noted.launch_of(launch.note) and not (launch.arithmetic_share or launch.products):
         launch = dataclasses.replace(launch, arithmetic_share=_arithmetic_share(launch.note))
     return estimate.seconds(launch, sheet)
 

@@ -128,7 +128,7 @@ def share_lines(phases: Mapping[str, Comparison]) -> Iterator[str]:
         yield from table_lines(rows)
         yield "No norm kernel can give back more than the norms' share."
     if any(map(_gains_beyond_its_norms, phases.values())):
-        yield "fuse gives back more, because it also merges other reductions, such as a softmax."
+        yield "fuse gives back more, because it also merges narrow matmuls, or other reductions such as a softmax."
 
 
 def caveats(phases: Mapping[str, Comparison]) -> Iterator[str]:

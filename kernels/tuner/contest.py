@@ -10,7 +10,7 @@ import numpy as np
 
 from fusednorm.kernels.backends.triton.plans import Plan
 from fusednorm.kernels.fuse.applying import apply
-from fusednorm.kernels.fuse.decisions import Build, Decisions, Entry, Kernel, Output, Partial, Schedule, Start, Target
+from fusednorm.kernels.fuse.decisions import Build, Decisions, Entry, Kernel, Output, Partial, Schedule, Target
 from fusednorm.kernels.fuse.verifying import verify
 from fusednorm.kernels.hlo.excerpts import Excerpt
 from fusednorm.kernels.hlo.program import Program
@@ -96,7 +96,10 @@ class Contest:
         earlier = walk(taken, unstored_from)
         read = {array for step in earlier for array in step.reads}
         only_ours = (array.origin for array in self._inputs.values() if array not in read and array.origin)
-        first = self._in_order([step for step in walk([*taken, *only_ours], unstored_from) if step not in taken])
+        constants = (a.origin for a in read if a.origin and a.origin.instruction.known_number is not None)
+        first = self._in_order(
+            [step for step in walk([*taken, *only_ours, *constants], unstored_from) if step not in taken]
+        )
         needed = [array for array in self._excerpt.inputs if array.origin in first]
         prelude = Excerpt(self._steps, first, [], needed) if needed else None
         arrays, size = {}, math.prod(self._kernel.build.call.shape)
@@ -134,7 +137,10 @@ class Contest:
             {name: output(name, each) for name, each in kernel.outputs.items()},
             (0,) * len(build.launches),
             own(kernel.subject),
-            {name: Start(own(p), {own(n): k for n, k in given.items()}) for name, (p, given) in kernel.starts.items()},
+            {
+                name: each._replace(place=own(each.place), inputs={own(n): k for n, k in each.inputs.items()})
+                for name, each in kernel.prepared.items()
+            },
         )
 
     def ours(self, plan: Plan) -> Runner:

@@ -103,8 +103,8 @@ class Simulated:
 class Executable(Simulated):
     """Compiles once, for arrays or `ShapeDtypeStruct`s, which may be sharded."""
 
-    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx, donate_argnums=()):
-        self._lowered = offline.lower(function, *arrays, gpu=gpu, donate_argnums=donate_argnums)
+    def __init__(self, function, *arrays, gpu=device.H100, edit=lambda ptx: ptx, **options):
+        self._lowered = offline.lower(function, *arrays, gpu=gpu, **options)
         with jax.default_device(offline.devices(gpu)[0]):
             super().__init__(buffers.compile_and_check(self._lowered), gpu, edit)
 

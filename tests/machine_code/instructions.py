@@ -59,6 +59,19 @@ def _compute(ptx, opcode, *operands):
     return lambda program, active: program.put(out, function(*[read(program.registers) for read in sources]), active)
 
 
+@decodes(r"(setp\..*\.b?f16)x2")
+def _compare_pairs(ptx, opcode, outs, *operands):
+    """The first predicate is of the lower halves, and the second of the upper ones."""
+    (function, (dtype, *_)), (a, b) = arithmetic.operation(opcode), (ptx.source(each, np.uint32) for each in operands)
+
+    def execute(program, active):
+        found = function(*(np.ascontiguousarray(read(program.registers)).view(dtype) for read in (a, b)))
+        for half, out in enumerate(names(outs)):
+            program.put(out, found[half::2], active)
+
+    return execute
+
+
 def _gather(ptx, operand, dtype):
     """A function from the registers to the bytes of a vector, with a row for each thread."""
     sources = [ptx.source(name, dtype) for name in names(operand)]

@@ -55,6 +55,9 @@ class Geometry:
 
         def suits_rows(run: tuple[int, ...]) -> tuple[int, int, int]:
             # Loads coalesce only along the last run. Otherwise prefer the one that gradients can accumulate over.
+            if call.has_matmuls:  # Some of its arrays may have their channels first.
+                along = sum(t.is_activation and _stride(t, run[-1]) == 1 for t in call.tensors.values())
+                return along, math.prod(shape[axis] for axis in run), run[0]
             summed = sum(t.shape[run[0]] == 1 for t in call.results if t.is_parameter)
             return run[0] if run[0] > width_axes[-1] else -1, summed, math.prod(shape[axis] for axis in run)
 

@@ -10,6 +10,7 @@ from fusednorm.kernels.backends.planning.splitting import split_of
 from fusednorm.kernels.backends.planning.tuning import choose_plan
 from fusednorm.kernels.backends.triton import launches, passes, plans
 from fusednorm.kernels.backends.triton.launches import Launch
+from fusednorm.kernels.backends.triton.matmuls import plans as matmul_plans
 from fusednorm.kernels.backends.triton.support import joins_cuda_graphs, missing, refusal
 from fusednorm.kernels.compat import staging
 from fusednorm.kernels.ir.operands import Arrays, stored
@@ -19,6 +20,8 @@ __all__ = ["candidates", "compiled_kernels", "joins_cuda_graphs", "missing", "re
 
 
 def candidates(call: Call) -> Iterator[plans.Plan]:
+    if call.has_matmuls:
+        return matmul_plans.candidates(call)
     return passes.candidates(call, split) if (split := split_of(call)) else plans.candidates(call)
 
 

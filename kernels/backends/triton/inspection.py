@@ -17,11 +17,15 @@ def _tiles_in_flight(ttgir: str) -> int:
 
 def compiled_kernel(launch: Launch) -> CompiledKernel:
     compiled = toolchain.compile_alone(launch, launch.call.gpu)
-    return described(launch, compiled.asm["cubin"], compiled.metadata.shared, _tiles_in_flight(compiled.asm["ttgir"]))
+    # XLA assembles what runs. Triton's own flags spill a little more, where matmuls leave few registers.
+    cubin = toolchain.assemble(compiled.asm["ptx"]) if launch.call.has_matmuls else compiled.asm["cubin"]
+    return described(launch, cubin, compiled.metadata.shared, _tiles_in_flight(compiled.asm["ttgir"]))
 
 
-def described(launch: Launch, cubin: bytes, shared_bytes: int, tiles_in_flight: int = 1) -> CompiledKernel:
-    call, (sass, registers, stack_bytes) = launch.call, toolchain.disassemble(cubin)
+def described(
+    launch: Launch, cubin: bytes, shared_bytes: int, tiles_in_flight: int = 1, with_code: bool = True
+) -> CompiledKernel:
+    call, (sass, registers, stack_bytes) = launch.call, toolchain.disassemble(cubin, with_code)
     plan, geometry = launch.plan, Geometry.of(call)
     streamed = [t for t in launch.inputs if t.is_activation or geometry.varies_by_row(t.shape)]
     elements, lanes_used = plan.tile_rows * plan.segment, plan.lanes_used(call.width)

@@ -33,6 +33,7 @@ _LIBDEVICE["erfc"] = np.vectorize(math.erfc, otypes=[float])
 _INSTRUCTIONS = {
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(x)),
     "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
+    "mov.b32": lambda x: x,
     "shl.b32": lambda x: x,  # It widens a pair of bf16.
     "cvt.rn.bf16x2.f32": lambda x: x.astype(jnp.bfloat16),
 }

@@ -14,7 +14,7 @@ from fusednorm.kernels.backends.triton.plans import Plan
 from fusednorm.kernels.ir import rescaling
 from fusednorm.kernels.ir.operands import Layout, Operand, Shape
 from fusednorm.kernels.ir.spec import Call
-from fusednorm.kernels.ir.values import in_order, is_exact, loaded_names
+from fusednorm.kernels.ir.values import Value, in_order, is_exact, loaded_names
 
 _INT32_LIMIT = 2**31
 _ROWS, _ROW_PROGRAMS = range(2)  # The first of the sizes that arrive at run time. Long groups follow.
@@ -80,7 +80,7 @@ def describe(call: Call, plan: Plan) -> list[Launch]:
         scalar = Operand("", call.spec.compute_dtype, role="scalar", broadcast=call.spec.axes).within(call.shape)
         stored = tuple(scalar._replace(name=f"{value.attribute[0]}{i}") for i, value in enumerate(found))
         first, formula = exchanges.in_two_launches(formula, {v: t.loads[0] for v, t in zip(found, stored, strict=True)})
-        launches.append(_Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
+        launches.append(Launcher(call, plan, first, Job("statistics")).launch(inputs, stored, _tiles(call, plan)))
         inputs += stored
     job = Job(call.region.direction or "backward")
     return [*launches, persistent(call, plans.for_few_rows(call, plan), formula, job, inputs)]
@@ -91,7 +91,7 @@ def _tiles(call: Call, plan: Plan) -> int:
 
 
 def one_tile_each(call: Call, plan: Plan, job: Job) -> Launch:
-    return _Launcher(call, plan, cheaper.formula_of(call), job).launch(call.operands, call.results, _tiles(call, plan))
+    return Launcher(call, plan, cheaper.formula_of(call), job).launch(call.operands, call.results, _tiles(call, plan))
 
 
 def persistent(
@@ -107,16 +107,18 @@ def persistent(
             fitting, left = divmod(result.layout.slabs, math.prod(n for run, n in groups if run[0] in result.broadcast))
             if not (result.layout.can_be_refitted and (left or call.spec.sm_margin)):
                 programs = max(1, fitting)
+    outputs = [written(call, result, programs) for result in call.results]
+    return Launcher(call, plan, formula, job, is_persistent=True).launch(inputs, outputs, programs, segments)
 
-    def written(result: Operand) -> Operand:
-        shape = result._replace(broadcast=() if result.is_wide else call.spec.axes).within(call.shape).shape
-        shape = _with_size(shape, geometry.row_axes, programs) if geometry.sums_over_rows(result) else shape
-        if result.layout:
-            return _in_slabs(result, shape)
-        return result if shape == result.shape else result._replace(shape=shape, dtype=call.spec.compute_dtype)
 
-    outputs = tuple(map(written, call.results))
-    return _Launcher(call, plan, formula, job, is_persistent=True).launch(inputs, outputs, programs, segments)
+def written(call: Call, result: Operand, programs: int) -> Operand:
+    """The result as a launch leaves it, in which so many programs each take their share of the rows."""
+    geometry, sizes = Geometry.of(call), enumerate(zip(result.shape, call.shape, strict=True))
+    shape = tuple(own if axis in call.spec.axes else full for axis, (own, full) in sizes)
+    shape = _with_size(shape, geometry.row_axes, programs) if geometry.sums_over_rows(result) else shape
+    if result.layout:
+        return _in_slabs(result, shape)
+    return result if shape == result.shape else result._replace(shape=shape, dtype=call.spec.compute_dtype)
 
 
 def _in_slabs(result: Operand, shape: Shape) -> Operand:
@@ -162,7 +164,7 @@ def _exchange_constants(each: Exchange, call: Call) -> Fields:
     )
 
 
-class _Launcher:
+class Launcher:
     def __init__(self, call: Call, plan: Plan, formula: Formula, job: Job, is_persistent: bool = False) -> None:
         self.call, self.plan, self.formula, self.geometry = call, plan, formula, Geometry.of(call)
         self.name = f"fusednorm_{call.region.name}_{job.name}"
@@ -270,6 +272,21 @@ class _Launcher:
         is_vectorized = self.geometry.rows_are_contiguous and call.width % plans.vector_of(call) == 0
         return is_vectorized or self.plan.blocks > 1 or not self.formula.exchanges
 
+    @property
+    def row_unit(self) -> int:
+        """Where accesses run across rows, the rows' number sets their width."""
+        geometry, vector = self.geometry, plans.vector_of(self.call)
+        return 1 if geometry.rows_are_contiguous or geometry.rows % vector else vector
+
+    def _reach(self, operand: Operand) -> int:
+        """A bound on the offsets within a tile."""
+        plan, strides, k = self.plan, self.geometry.strides(operand), operand.pieces
+        return plan.tile_rows * strides.row + (plan.segment + (k - 1) * self.geometry.width) * k * strides.column
+
+    def _source(self, arrays: source.Arrays, whole: frozenset[Value]) -> str:
+        inputs, extras, outputs = arrays
+        return source.write(self.name, self.formula, inputs, outputs, len(self.long_groups), extras, whole)
+
     def launch(
         self, inputs: Sequence[Operand], outputs: Sequence[Operand], row_programs: int, column_programs: int = 1
     ) -> Launch:
@@ -277,12 +294,7 @@ class _Launcher:
         used = self.in_exchanges | loaded_names(formula.results)
         inputs = [operand for operand in inputs if operand.name in used]
         programs, grid = self._grid(row_programs, column_programs)
-        strides = [(geometry.strides(t), t.pieces) for t in (*inputs, *outputs)]
-        reach = max(
-            plan.tile_rows * s.row + (plan.segment + (k - 1) * geometry.width) * k * s.column for s, k in strides
-        )
-        # Where accesses run across rows, the rows' number sets their width.
-        row_unit = 1 if geometry.rows_are_contiguous or geometry.rows % plans.vector_of(call) else plans.vector_of(call)
+        reach, row_unit = max(map(self._reach, (*inputs, *outputs))), self.row_unit
         written = tuple(self._output(outputs, k) for k in range(len(outputs)))
         constants: Fields = grid | dict(
             inputs=tuple(map(self._input, inputs)),
@@ -317,9 +329,7 @@ class _Launcher:
         wanted = {move.counter for move in moves} | {f"{t.name}_before" for t in outputs}
         extras = tuple(t for t in call.operands if t.name in wanted)
         whole = contraction.kept_whole(formula) if call.region.is_merged else frozenset()
-        text = source.write(
-            self.name, formula, _bare(inputs), _bare(outputs), len(self.long_groups), _bare(extras), whole
-        )
+        text = self._source((_bare(inputs), _bare(extras), _bare(outputs)), whole)
         sizes = (geometry.rows // row_unit, row_programs, *self.long_groups.values())
         options: dict[str, Any] = {"enable_fp_fusion": self._may_contract()}
         if self.is_persistent and not call.region.plain and plan.threads * plan.programs_per_sm <= 256:

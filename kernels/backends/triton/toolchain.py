@@ -173,8 +173,8 @@ def assemble(ptx: str) -> bytes:
         return cubin.read_bytes()
 
 
-def disassemble(binary: bytes) -> tuple[str, int, int]:
-    """The SASS, and the registers and stack bytes of a thread."""
+def disassemble(binary: bytes, with_code: bool = True) -> tuple[str, int, int]:
+    """The SASS, which takes most of the time, and the registers and stack bytes of a thread."""
     with tempfile.TemporaryDirectory() as folder:
         cubin = pathlib.Path(folder, "kernel.cubin")
         cubin.write_bytes(binary)
@@ -184,4 +184,4 @@ def disassemble(binary: bytes) -> tuple[str, int, int]:
 
         usage = re.search(r"REG:(\d+) STACK:(\d+)", run(triton.knobs.nvidia.cuobjdump, "-res-usage"))
         assert usage is not None
-        return run(triton.knobs.nvidia.nvdisasm, "-c", "-hex"), int(usage[1]), int(usage[2])
+        return run(triton.knobs.nvidia.nvdisasm, "-c", "-hex") if with_code else "", int(usage[1]), int(usage[2])

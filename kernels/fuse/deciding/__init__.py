@@ -9,7 +9,16 @@ from collections.abc import Callable
 
 from fusednorm.kernels.backends.planning import tuning
 from fusednorm.kernels.fuse import compiling
-from fusednorm.kernels.fuse.deciding import explaining, gains, memory, overlapping, recomputing, reusing, scheduling
+from fusednorm.kernels.fuse.deciding import (
+    explaining,
+    gains,
+    matmuls,
+    memory,
+    overlapping,
+    recomputing,
+    reusing,
+    scheduling,
+)
 from fusednorm.kernels.fuse.deciding.legality import Legality, check_launches
 from fusednorm.kernels.fuse.deciding.merged import merged_of
 from fusednorm.kernels.fuse.deciding.searching import Search
@@ -38,6 +47,7 @@ class _Decider:
         """Hopes that each kernel is a good one, judges only those that it chose, and searches again if one is not."""
         while True:
             search = self.new_search(computation, caller, most_temporary)
+            matmuls.merge(search)
             search.merge()
             reusing.reuse(search)
             recomputing.recompute(search)

@@ -77,7 +77,8 @@ class _Explainer:
         before = int(sum(sum(accesses.bytes_moved(node, node)) for node in replaced or [seed.instruction]))
         after, slowdown = (merged.bytes, gains.slowdown(merged.build, search.verdicts)) if merged else (before, 1)
         speed, reductions = model_of(search.legality.target.gpu).copy_speed, kinds.reductions(seed)
-        with_it = (old for step in parts if step in self._merged_into for old in self._merged_into[step].replaced)
+        ours = [self._merged_into[step] for step in parts if step in self._merged_into]
+        with_it = (old for each in ours for old in each.replaced)
         return Record(
             name=naming.place(kinds.subject(seed)),
             direction=kinds.direction([seed]),
@@ -95,6 +96,7 @@ class _Explainer:
             # XLA repeats one norm's last steps in the next one's kernel, so only its sums say whose a kernel is.
             tags=naming.tags_of([node for node in reductions if node.op_name] or kinds.inside(seed)),
             merged_tags=naming.tags_of(node for step in dict.fromkeys(with_it) for node in kinds.inside(step)),
+            with_matmuls=any(each.build.call.has_matmuls for each in ours),
         )
 
 

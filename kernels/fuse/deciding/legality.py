@@ -10,10 +10,11 @@ from fusednorm.kernels import backends
 from fusednorm.kernels.backends import choice
 from fusednorm.kernels.backends.triton import plans
 from fusednorm.kernels.fuse.deciding.merged import Merged, replaced_by
-from fusednorm.kernels.fuse.decisions import Target
+from fusednorm.kernels.fuse.decisions import FEW_SLABS, Target
 from fusednorm.kernels.fuse.formulas import arithmetic, calls, kinds
 from fusednorm.kernels.fuse.formulas.addresses import Frame
 from fusednorm.kernels.fuse.formulas.calls import Translation
+from fusednorm.kernels.fuse.formulas.matmuls import narrow
 from fusednorm.kernels.fuse.formulas.reading import Sources
 from fusednorm.kernels.fuse.formulas.results import Result
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding, Rounding
@@ -33,7 +34,7 @@ class Legality:
         self.steps, self.order, self.target, self._left_twins = steps, Order(steps), target, left_twins
         self.obstacle = functools.cache(self._obstacle)
         self._layers = set(filter(kinds.is_a_layers, steps.of_node.values()))
-        self._marked = set(filter(kinds.is_marked, steps.of_node.values()))
+        self._marked = {step for step in steps.of_node.values() if kinds.is_marked(step) or narrow.prepares_one(step)}
         self.reused: dict[Node, Array] = {}  # As in `Sources`.
         self._alone: dict[tuple[Step, Frame], Translation | Refusal] = {}
 
@@ -49,27 +50,27 @@ class Legality:
         """The kernels that are still XLA's, though a twin of theirs is not. If there are any, the order is wrong."""
         return {step.node for step in self._rounding.twins.left_behind(self.order.position) if step.node}
 
-    def _obstacle(self, step: Step) -> Refusal | None:
+    def _obstacle(self, step: Step, with_matmuls: bool = False) -> Refusal | None:
         """Why the step can be in no group."""
-        if found := self._own_obstacle(step):
+        if found := self._own_obstacle(step, with_matmuls):
             return found
         return Refusal(Reason.ROUNDING) if step.node in self._left_twins or step in self._held_back else None
 
-    def _own_obstacle(self, step: Step) -> Refusal | None:
+    def _own_obstacle(self, step: Step, with_matmuls: bool = False) -> Refusal | None:
         if kinds.is_kept_for_xla(step):
             return Refusal(Reason.FORCED)
         if step not in self._marked and not self._layers:
             return Refusal(Reason.OUTSIDE)
         if not all(itertools.starmap(arithmetic.can_reinterpret, kinds.reinterpretations(self.steps, step))):
             return Refusal(Reason.OPERATION, "it packs or unpacks an array's bits")
-        return kinds.obstacle(step)
+        return kinds.obstacle(step, with_matmuls)
 
     def is_asked_for(self, group: Sequence[Step]) -> bool:
         """Whether all of those steps are under `fuse`, or one is a layer's, which brings its neighbours."""
         old = replaced_by(group)
         return self._marked.issuperset(old) or not self._layers.isdisjoint(old)
 
-    def _translated(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Translation:
+    def translated(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Translation:
         def is_inlined(array: Array) -> bool:
             return array in dropped or array.writer in members or (array.origin is not None and array.writer is None)
 
@@ -94,7 +95,7 @@ class Legality:
         """That one step, read as formulas for the frame's rows."""
         if (step, frame) not in self._alone:
             try:
-                self._alone[step, frame] = self._translated([step], frame)
+                self._alone[step, frame] = self.translated([step], frame)
             except DeclinedError as error:
                 self._alone[step, frame] = error.refusal
         if isinstance(found := self._alone[step, frame], Refusal):
@@ -118,7 +119,7 @@ class Legality:
                     if result.updates and any(reader in group for reader in readers):
                         return Refusal(Reason.LOOP_INDEX, "it reads an array that it updates")
             if any(joins.continues(each, array) for each in group for member in group for array in member.writes):
-                self._translated(group, frame)  # Parts that can each be read may not lie alike.
+                self.translated(group, frame)  # Parts that can each be read may not lie alike.
         except DeclinedError as error:
             return error.refusal
         return None
@@ -128,7 +129,9 @@ class Legality:
         old = replaced_by(members)
         if self._rounding.twins.would_split_a_sum(old):
             raise DeclinedError(Reason.ROUNDING)
-        translation = self._translated(members, frame, dropped)
+        translation = self.translated(members, frame, dropped)
+        if frame.hidden and not translation.call.has_matmuls:
+            raise DeclinedError(Reason.NO_GAIN, "nothing reads its matmuls")
         for finish in filter(None, (result.finish for result in translation.outputs.values())):
             # What follows a sum over rows stays XLA's work, in the kernel that finishes the sum.
             after = finish.result.cone(until=finish.summing) if finish.step in old else []
@@ -144,7 +147,7 @@ def _has_several_rows_for_each(step: Step, frame: Frame) -> bool:
     """Whether it is another norm, or a join, that would fill each row with pieces. Those take minutes to compile."""
     if (launch := kinds.own_launch(step)) and launch.call.region.plain:
         return kinds.frames(step)[0].rows > frame.rows
-    return joins.can_be_split(step) and step.writes[0].type.size > 2 * frame.rows * frame.width
+    return not frame.hidden and joins.can_be_split(step) and step.writes[0].type.size > 2 * frame.rows * frame.width
 
 
 def _check_that_triton_takes(call: Call) -> None:
@@ -176,7 +179,13 @@ def check_launches(merged: Merged) -> None:
             raise DeclinedError(Reason.SUM_OVER_ROWS, "its partial sums would not fit in our layer's")
         if result.finish:
             size = result.finish.summing.type.size
-            if math.prod(operand.stored_shape) // size > editing.most_slabs(result.slabs_last or size == 1):
+            most, partial = editing.most_slabs(result.slabs_last or size == 1), result.partial
+            most *= (
+                FEW_SLABS
+                if build.call.has_matmuls and partial and partial.can_be_thinned(math.prod(operand.stored_shape))
+                else 1
+            )
+            if math.prod(operand.stored_shape) // size > most:
                 raise DeclinedError(Reason.SUM_OVER_ROWS, "XLA can't finish so many partial sums in one kernel")
         for name, array in translation.inputs.items():
             is_safe = name == f"{operand.name}_before" or (result.array, array) in merged.overwritable

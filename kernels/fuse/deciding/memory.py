@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fusednorm.kernels.fuse.decisions import Build
 from fusednorm.kernels.hlo import packing
 from fusednorm.kernels.hlo.liveness import Lives
 from fusednorm.kernels.hlo.ordering import Order
@@ -10,6 +11,7 @@ from fusednorm.kernels.hlo.program import Computation, Program
 from fusednorm.kernels.hlo.steps import Step, Steps
 
 _SLACK = 1.01  # On the bytes alive at once, for statistics, which may live a little longer.
+_SLACK_WITH_MATMULS = 1.03  # And for the partial sums of a weight's gradient, which then runs a little later.
 _MOST_GROWTH = 1.04  # Of the temporary memory, as it is foreseen.
 _UNSEEN = 1.1  # For what the count misses, and for what merging may add.
 
@@ -29,15 +31,17 @@ class Budget:
     """The memory that one computation may take, as its steps change."""
 
     def __init__(self, steps: Sequence[Step], spare_bytes: float, most_temporary: float | None) -> None:
-        self._most = Lives(steps).peak() * _SLACK
+        peak = Lives(steps).peak()
+        self._most, self._most_with_matmuls = peak * _SLACK, peak * _SLACK_WITH_MATMULS
         self._most_if_forced, self._most_temporary = self._most + spare_bytes, most_temporary
 
-    def admits(self, steps: Sequence[Step], is_forced: bool) -> bool:
-        """Whether that order fits. What a forced merge adds is not held against later ones."""
-        peak = Lives(steps).peak()
-        if is_forced and peak <= self._most_if_forced:
-            self._most = max(self._most, peak)
-            return True
-        return peak <= self._most and (
-            self._most_temporary is None or bool(in_place_within(steps, self._most_temporary))
-        )
+    def admits(self, steps: Sequence[Step], builds: Sequence[Build]) -> bool:
+        """Whether that order fits, with those new kernels. What one may add is not held against later ones."""
+        peak, has_matmuls = Lives(steps).peak(), any(build.call.has_matmuls for build in builds)
+        if not (any(build.is_forced for build in builds) and peak <= self._most_if_forced):
+            if peak > max(self._most, self._most_with_matmuls * has_matmuls):
+                return False
+            if self._most_temporary is not None and not in_place_within(steps, self._most_temporary):
+                return False
+        self._most = max(self._most, peak)
+        return True

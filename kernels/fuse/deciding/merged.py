@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fusednorm.kernels.backends.planning import exchanges
+from fusednorm.kernels.backends.triton.matmuls.launches import may_overwrite
 from fusednorm.kernels.fuse.decisions import Build
 from fusednorm.kernels.fuse.formulas.addresses import Frame
 from fusednorm.kernels.fuse.formulas.calls import Translation
@@ -69,6 +71,12 @@ class Merged:
         if launch.plan.tile_rows * launch.plan.block < launch.plan.threads:
             return  # Some threads would hold copies.
         arrays = list(inputs.values())
+        if call.has_matmuls:
+            for result, operand in itertools.product(call.results, launch.inputs):
+                is_alone = operand.name in inputs and arrays.count(inputs[operand.name]) == 1
+                if is_alone and not outputs[result.name].updates and may_overwrite(call, result, operand):
+                    yield outputs[result.name].array, inputs[operand.name]
+            return
         for result in (t for t in call.results if t.is_activation and not outputs[t.name].updates):
             pieces = call.formulas[result.name]
             sums = [] if self.holds_its_rows else [value for value in in_order(pieces) if value.op in OF_A_ROW]

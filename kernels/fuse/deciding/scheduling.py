@@ -2,7 +2,7 @@
 
 from fusednorm.kernels.fuse.deciding.merged import Merged, bytes_read, merged_of
 from fusednorm.kernels.fuse.deciding.searching import Search
-from fusednorm.kernels.fuse.decisions import Entry, Kernel, Output, Partial, Schedule
+from fusednorm.kernels.fuse.decisions import Entry, Kernel, Output, Schedule
 from fusednorm.kernels.fuse.formulas import kinds
 from fusednorm.kernels.hlo.liveness import Lives
 from fusednorm.kernels.hlo.program import Node
@@ -11,10 +11,9 @@ from fusednorm.kernels.hlo.steps import Step
 
 def _output(name: str, merged: Merged, lives: Lives) -> Output:
     result, inputs = merged.translation.outputs[name], merged.translation.inputs
-    array, finish = result.array, result.finish
+    array, partial = result.array, result.partial
     assert array.origin is not None
     taken = next((name for name, given in inputs.items() if given is lives.taken.get(array)), None)
-    partial = Partial(finish.step.instruction, finish.result, finish.summing, result.slabs_last) if finish else None
     overwrites = f"{name}_before" if result.updates else taken
     return Output(array.origin.instruction, array.index, array.type, overwrites, partial, name in merged.refitted)
 
@@ -29,7 +28,7 @@ def _kernel(merged: Merged, lives: Lives) -> Kernel:
         {name: _output(name, merged, lives) for name in outputs},
         tuple(moved),
         kinds.subject(next(filter(kinds.frames, merged.replaced), merged.replaced[0])),
-        merged.translation.starts,
+        merged.translation.prepared,
     )
 
 

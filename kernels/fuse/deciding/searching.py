@@ -21,7 +21,7 @@ from fusednorm.kernels.hlo.steps import Array, Step
 from fusednorm.kernels.ir.table import OF_A_ROW
 from fusednorm.kernels.ir.values import in_order
 
-_MOST_MEMBERS = 32
+MOST_MEMBERS = 32
 MOST_SPREAD = 16  # Of a statistic, as from a group to its channels, for it still to be one.
 
 
@@ -73,14 +73,16 @@ class Search:
         found = dict.fromkeys(step for step, refusal in refused if refusal.reason is Reason.LAYOUT)
         return [step.instruction for step in found if self.is_open(step) and joins.can_be_split(step)]
 
-    def is_open(self, step: Step) -> bool:
+    def is_open(self, step: Step, with_matmuls: bool = False) -> bool:
         """Whether it is still one of XLA's steps that a group could take."""
-        return step in self.order.position and step not in self._finishing and not self.legality.obstacle(step)
+        is_xlas = step in self.order.position and step not in self._finishing
+        return is_xlas and not self.legality.obstacle(step, with_matmuls)
 
     def cost(self, step: Step, frame: Frame) -> float:
         if merged := merged_of(step):
             return gains.cost(merged, self.verdicts)
-        return gains.cost_as_it_is(self.legality.alone(step, frame))
+        of_matmuls = gains.of_xlas_matmuls(step, self.legality.target.gpu) if frame.hidden else 0
+        return max(gains.cost_as_it_is(self.legality.alone(step, frame)), of_matmuls)
 
     def merged(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Merged:
         translation = self.legality.together(members, frame, dropped)
@@ -88,7 +90,7 @@ class Search:
         check_launches(merged := Merged(tuple(replaced_by(members)), frame, translation, build))
         return merged
 
-    def _neighbours(self, members: Sequence[Step], frame: Frame) -> Iterator[Step]:
+    def neighbours(self, members: Sequence[Step], frame: Frame) -> Iterator[Step]:
         """Small kernels that pass statistics on, and then those that share the most with the group."""
         arrays = dict.fromkeys(array for member in members for array in (*member.reads, *member.writes))
 
@@ -99,24 +101,26 @@ class Search:
         for array in arrays:
             readers = array.readers if is_large(array) or array.writer in members else []
             for step in [array.writer, *readers]:
-                if step and step not in members and self.is_open(step):
+                if step and step not in members and self.is_open(step, bool(frame.hidden)):
                     shared[step] = shared.get(step, 0) + (array.type.nbytes if is_large(array) else 0)
         yield from (step for step in shared if not any(map(is_large, step.reads + step.writes)))
         yield from sorted(filter(shared.get, shared), key=lambda step: -shared[step])
+        if frame.hidden:  # With channels first, XLA takes each of a norm's sums from an array of its own.
+            yield from (step for step in shared if not shared[step] and step in self.seeds)
 
-    def _saves_a_pass(self, step: Step, members: Sequence[Step], frame: Frame) -> bool:
+    def saves_a_pass(self, step: Step, members: Sequence[Step], frame: Frame) -> bool:
         """Whether it feeds the group, is fed by it, or reads the same activations."""
         beside = [*(array.writer for array in step.reads), *(each for array in step.writes for each in array.readers)]
         own, others = self.legality.alone(step, frame), (self.legality.alone(member, frame) for member in members)
         return any(each in members for each in beside) or any(_overlap(own, other) for other in others)
 
-    def _grown(self, seed: Step, frame: Frame, most: int) -> Attempt:
+    def grown(self, seed: Step, frame: Frame, most: int) -> Attempt:
         attempt = Attempt([seed])
         while len(attempt.members) < most:
-            for step in self._neighbours(attempt.members, frame):
+            for step in self.neighbours(attempt.members, frame):
                 if refusal := self.legality.refusal_to_join(step, attempt.members, frame):
                     attempt.refused[step] = refusal
-                elif self._saves_a_pass(step, attempt.members, frame):
+                elif self.saves_a_pass(step, attempt.members, frame):
                     attempt.refused.pop(step, None)
                     attempt.members.append(step)
                     break
@@ -136,14 +140,14 @@ class Search:
             found += [frame for array in seed.writes for frame in results.frame_of_both_stages(steps, array)]
         return list(dict.fromkeys(found))
 
-    def _proposal(self, seed: Step, frame: Frame, most: int = _MOST_MEMBERS) -> Proposal | None:
+    def proposal(self, seed: Step, frame: Frame, most: int = MOST_MEMBERS) -> Proposal | None:
         """The whole group if its kernel is a good one, and else the best that it was as it grew."""
         try:
             fewest = 1 if self._may_stand_alone(seed, frame) else 2
         except DeclinedError as error:
             self.attempts.setdefault(seed, Attempt(refusal=error.refusal))
             return None
-        best, attempt = None, self._grown(seed, frame, most)
+        best, attempt = None, self.grown(seed, frame, most)
         for member in attempt.members:
             if len(self.attempts.setdefault(member, attempt).members) < len(attempt.members):
                 self.attempts[member] = attempt
@@ -171,7 +175,7 @@ class Search:
         if not self._overlaps.are_kept_by(steps):
             return False
         new = [merged for _, step in replaced if step and (merged := merged_of(step))]
-        if not self._budget.admits(steps, is_forced=any(merged.build.is_forced for merged in new)):
+        if not self._budget.admits(steps, [merged.build for merged in new]):
             return False
         self.order.replace(replaced, steps)
         self._finishing.update(r.finish.step for merged in new for r in merged.translation.outputs.values() if r.finish)
@@ -190,15 +194,15 @@ class Search:
 
     def merge(self) -> None:
         proposals, covered = [], set[tuple[Step, Frame]]()
-        for seed in (seed for seed in self.seeds if not self.legality.obstacle(seed)):
+        for seed in (seed for seed in self.seeds if seed in self.order.position and not self.legality.obstacle(seed)):
             for frame in self._frames(seed):
-                if (seed, frame) not in covered and (proposal := self._proposal(seed, frame)):
+                if (seed, frame) not in covered and (proposal := self.proposal(seed, frame)):
                     proposals.append(proposal)
                     covered.update((member, frame) for member in proposal.members)
         proposals.sort(key=lambda each: -each.gain)
         for planned in proposals:
             seeds = (step for step in planned.members if step in self.seeds and self.is_open(step))
-            again = (self._proposal(seed, planned.merged.frame) for seed in seeds)
+            again = (self.proposal(seed, planned.merged.frame) for seed in seeds)
             is_good = self._is_still_good(planned) and self.order.places(planned.members)
             if found := planned if is_good else next(filter(None, again), None):
                 self._take_what_fits(found)
@@ -206,18 +210,18 @@ class Search:
     def _orders(self, proposal: Proposal, step: Step) -> Iterator[list[Step]]:
         return map(self._overlaps.filled, self.order.orders(proposal.members, step))
 
-    def _is_taken(self, proposal: Proposal) -> bool:
+    def is_taken(self, proposal: Proposal) -> bool:
         step = proposal.merged.as_step()
         return any(self.take([(proposal.members, step)], each) for each in self._orders(proposal, step))
 
     def _take_what_fits(self, whole: Proposal) -> None:
         """A group holds all of its results at once and runs in one place, so a smaller one may do instead."""
-        if self._is_taken(whole):
+        if self.is_taken(whole):
             return
         keeps_overlaps = any(map(self._overlaps.are_kept_by, self._orders(whole, whole.merged.as_step())))
         count = len(whole.members)
-        while count > 1 and (found := self._proposal(whole.seed, whole.merged.frame, count - 1)):
-            if self._is_taken(found):
+        while count > 1 and (found := self.proposal(whole.seed, whole.merged.frame, count - 1)):
+            if self.is_taken(found):
                 break
             count = len(found.members)
         refusal = Refusal(Reason.MEMORY if keeps_overlaps else Reason.OVERLAP)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 
 Map = list[tuple[int, int]]  # For each dimension, outermost first: its size, and the stride that it gets.
+MOST_MATMUL_PIECES = 3  # Each is written out in the kernel's source.
 
 
 class NeedsPiecesError(DeclinedError):
@@ -15,6 +16,14 @@ class NeedsPiecesError(DeclinedError):
 
     def __init__(self, detail: str) -> None:
         super().__init__(Reason.LAYOUT, detail)
+
+
+class NeedsWidthError(NeedsPiecesError):
+    """A frame with matmuls must start again with another hidden width."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(f"it has rows of {length} beside those of two other widths")
+        self.length = length
 
 
 class NeedsAxisError(Exception):
@@ -79,20 +88,32 @@ def composed(first: Map, second: Map) -> Map:
 
 @dataclasses.dataclass(frozen=True)
 class Frame:
-    """The elements that a kernel walks, as axes in memory order: rows, one piece's columns, and more rows."""
+    """The elements that a kernel walks, as axes in memory order: rows, one piece's columns, and more rows.
+
+    A frame for matmuls has all of its rows first, and a last axis for the columns of its hidden values. An address runs
+    along those or along the norm's columns, and each array may have its channels first or last.
+    """
 
     outer: tuple[int, ...]
     columns: tuple[int, ...]
     inner: tuple[int, ...] = ()
     turns: int = 1  # So many pieces take turns, column by column.
 
+    hidden: tuple[int, ...] = ()  # Of size 1 until a hidden value is met.
+    # For matmuls, how the result that is being read lies: how many rows lie together, and the order of the rows' axes.
+    run: int = 1
+    order: tuple[int, ...] = ()
+
     @classmethod
     def of(cls, outer: int, width: int, inner: int, turns: int = 1) -> "Frame":
         return cls((outer,) if outer > 1 else (), (width,), (inner,) if inner > 1 else (), turns)
 
+    def for_matmuls(self) -> "Frame":
+        return Frame((self.rows,), self.columns, hidden=(1,))
+
     @property
     def sizes(self) -> tuple[int, ...]:
-        return self.outer + self.columns + self.inner
+        return self.outer + self.columns + self.inner + self.hidden
 
     @property
     def column_axes(self) -> slice:
@@ -112,10 +133,16 @@ class Frame:
             is_here = 0 <= axis < len(sizes)
             parts.append((*sizes[:axis], sizes[axis] // inner, inner, *sizes[axis + 1 :]) if is_here else sizes)
             axis -= len(sizes)
-        return Frame(parts[0], parts[1], parts[2], self.turns)
+        return dataclasses.replace(self, outer=parts[0], columns=parts[1], inner=parts[2])
+
+    def is_hidden(self, address: Address) -> bool:
+        return bool(self.hidden and address.strides[-1])
 
     def is_wide(self, address: Address) -> bool:
-        return any(address.strides[self.column_axes])
+        return any(address.strides[self.column_axes]) or self.is_hidden(address)
+
+    def width_at(self, address: Address) -> int:
+        return self.hidden[0] if self.is_hidden(address) else self.width
 
     def reach(self, address: Address) -> int:
         return address.start + sum(
@@ -124,6 +151,8 @@ class Frame:
 
     def along_a_row(self, length: int) -> list[Address]:
         """The pieces of a row of that length, which lies by itself."""
+        if self.hidden:
+            return self._in_one_of_two_widths(length)
         pieces, left = divmod(length, self.width)
         if left:
             raise NeedsPiecesError(f"it has rows of {length} beside rows of {self.width}")
@@ -131,18 +160,30 @@ class Frame:
         strides = (0,) * len(self.outer) + dense_strides(self.columns, turns) + (0,) * len(self.inner)
         return [Address(strides, piece // turns * turns * self.width + piece % turns) for piece in range(pieces)]
 
+    def _in_one_of_two_widths(self, length: int) -> list[Address]:
+        (hidden,), rows = self.hidden, (0,) * len(self.outer)
+        ways = [(hidden, (0, 1)), (self.width, (1, 0))] if hidden > 1 and (hidden % length or hidden == length) else []
+        for width, strides in [(self.width, (1, 0))] if length == self.width else ways[hidden == self.width :]:
+            if length % width == 0 and length <= MOST_MATMUL_PIECES * width:
+                return [Address(rows + strides, start) for start in range(0, length, width)]
+        raise NeedsWidthError(length)
+
     def of_each_row(self, length: int = 1) -> Address:
         """The first column, in an array that holds all of the rows."""
-        outer = dense_strides(self.outer, length * math.prod(self.inner))
-        return Address(outer + (0,) * len(self.columns) + dense_strides(self.inner))
+        order = self.order or range(len(self.outer))
+        strides = dense_strides(tuple(self.outer[axis] for axis in order), length * math.prod(self.inner))
+        outer = tuple(strides[order.index(axis)] for axis in range(len(self.outer)))
+        return Address(outer + (0,) * len(self.columns) + dense_strides(self.inner) + (0,) * len(self.hidden))
 
     def throughout(self, size: int) -> list[Address]:
         """The pieces of an array that holds all of the rows."""
         length, left = divmod(size, self.rows)
         if left:
             raise DeclinedError(Reason.LAYOUT, "its arrays have other rows")
-        pieces = (remapped(piece, self.sizes, [(length, math.prod(self.inner))]) for piece in self.along_a_row(length))
-        return [piece.plus(self.of_each_row(length)) for piece in pieces]
+        run, first = math.prod(self.inner) * self.run, self.of_each_row(length)
+        if self.run > 1:
+            first = remapped(self.of_each_row(), self.sizes, [(self.rows // run, length * run), (run, 1)])
+        return [remapped(piece, self.sizes, [(length, run)]).plus(first) for piece in self.along_a_row(length)]
 
 
 def dense_strides(sizes: tuple[int, ...], unit: int = 1) -> tuple[int, ...]:

@@ -9,9 +9,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusednorm.kernels.fuse.decisions import Start
+from fusednorm.kernels.fuse.decisions import Prepared
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds, recognizing, results
-from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, NeedsAxisError, NeedsPiecesError
+from fusednorm.kernels.fuse.formulas.addresses import (
+    MOST_MATMUL_PIECES,
+    Address,
+    Frame,
+    NeedsAxisError,
+    NeedsPiecesError,
+    NeedsWidthError,
+)
+from fusednorm.kernels.fuse.formulas.matmuls import results as matmul_results
+from fusednorm.kernels.fuse.formulas.matmuls.reading import MatmulReader
 from fusednorm.kernels.fuse.formulas.reading import Reader, Sources
 from fusednorm.kernels.fuse.formulas.results import Result
 from fusednorm.kernels.fuse.formulas.rounding import KernelsRounding
@@ -29,7 +38,7 @@ _CUTS = ((1, 1), (2, 1), (2, 2), (4, 1), (4, 2), (8, 1), (8, 2))  # Into so many
 _SHARING = 256  # An array of which so many rows share each number stays in the cache, however it lies.
 _STEMS = {"activation": "x", "parameter": "w", "scalar": "s"}
 _WORDS = {"logistic": "sigmoid", "tanh": "tanh", "erf": "erf", "erfc": "erf", "max": "max", "exp": "exp"}
-_WORDS |= {"block_max": "blocks"}
+_WORDS |= {"block_max": "blocks", "dot": "matmul"}
 _WORDS |= dict.fromkeys(("norm", "rsqrt", "sqrt"), "norm")
 
 
@@ -45,7 +54,7 @@ class Translation(NamedTuple):
     call: Call
     inputs: dict[str, Array]
     outputs: dict[str, Result]
-    starts: dict[str, Start]
+    prepared: dict[str, Prepared]
 
 
 class _Builder:
@@ -55,8 +64,8 @@ class _Builder:
         self.shape = (*reader.frame.outer, reader.frame.width, *reader.frame.inner)
         self.dtype = np.dtype("float64" if np.dtype("float64") in reader.dtypes else "float32")
         self.operands: list[Operand] = []
-        self.arrays: dict[str, Array] = {}  # Those of the operands, and those that the starts are worked out from.
-        self.starts: dict[str, Start] = {}
+        self.arrays: dict[str, Array] = {}  # Those of the operands, and those that are prepared from.
+        self.prepared: dict[str, Prepared] = {}
         self._counters: dict[Array | Told, str] = {}
         self.loads: dict[Value, Value] = {}
 
@@ -71,6 +80,9 @@ class _Builder:
             is_one = starts and self._turns(address, [start for start, _ in starts])
             for pieces in [starts] if is_one else [[pair] for pair in starts]:
                 self._add_input(array, address, pieces)
+        for source, load in reader.matrices.items():
+            if load in used:
+                self._add_matrix(source, load)
 
     def _name(self, stem: str) -> str:
         self._counts[stem] += 1
@@ -78,6 +90,8 @@ class _Builder:
 
     def _along(self, address: Address) -> tuple[int, int]:
         """The stride between stored numbers of a row, and how many columns share each."""
+        if self._frame.is_hidden(address):
+            return address.strides[-1], 1
         pairs = list(zip(self._frame.columns, address.strides[self._frame.column_axes], strict=True))
         repeated, stride, span = 1, 0, 1
         for size, own in reversed(pairs):
@@ -92,8 +106,10 @@ class _Builder:
     def _turns(self, address: Address, starts: Sequence[int]) -> int | None:
         """How many of these pieces take turns, if they lie as those of one operand do."""
         stride, repeated = self._along(address)
-        for turns in (1, 2) if stride and repeated == 1 and not self._frame.inner else ():
-            unit, width = stride // turns, self._frame.width
+        for turns in (
+            (1, 2)[: 1 if self._frame.hidden else 2] if stride and repeated == 1 and not self._frame.inner else ()
+        ):
+            unit, width = stride // turns, self._frame.width_at(address)
             wanted = [starts[0] + (k // turns * turns * width + k % turns) * unit for k in range(len(starts))]
             if list(starts) == wanted and not (stride % turns or len(starts) % turns):
                 return turns
@@ -104,7 +120,7 @@ class _Builder:
         for length in (n for n in range(len(starts), 0, -1) if len(starts) % n == 0):
             runs = [[start - starts[k] for start in starts[k : k + length]] for k in range(0, len(starts), length)]
             if all(run == runs[0] for run in runs) and (turns := self._turns(address, runs[0])):
-                reach = length * self._frame.width * self._along(address)[0] // turns
+                reach = length * self._frame.width_at(address) * self._along(address)[0] // turns
                 gaps = (starts[k - k % length] - starts[0] - k // length * reach for k in range(len(starts)))
                 return tuple(gaps) if len(runs) > 1 else ()
         return ()
@@ -113,13 +129,18 @@ class _Builder:
         if not (turns := self._turns(address, starts)):
             raise DeclinedError(Reason.LAYOUT, "it writes a row in scattered pieces")
         (stride, repeated), axes = self._along(address), self._frame.column_axes
-        strides = (*address.strides[: axes.start], stride // turns, *address.strides[axes.stop :])
-        shape = tuple(size if stride else 1 for size, stride in zip(self.shape, strides, strict=True))
-        role: Role = "scalar" if not stride else "activation" if shape == self.shape and repeated == 1 else "parameter"
+        strides = (
+            *address.strides[: axes.start],
+            stride // turns,
+            *address.strides[axes.stop :][: len(self._frame.inner)],
+        )
+        full = (*self._frame.outer, self._frame.width_at(address), *self._frame.inner)
+        shape = tuple(size if stride else 1 for size, stride in zip(full, strides, strict=True))
+        role: Role = "scalar" if not stride else "activation" if shape == full and repeated == 1 else "parameter"
         is_large = role != "scalar" and math.prod(shape) > self._frame.width * max(
             repeated, self._frame.rows // _SHARING
         )
-        if is_large and strides[-1] > 1 and not blocks.fits(self._frame, repeated):
+        if is_large and strides[-1] > 1 and not (self._frame.hidden or blocks.fits(self._frame, repeated)):
             raise NeedsPiecesError("it walks an array across its memory")
         moves = tuple(move._replace(counter=self._counter(move.counter)) for move in address.moves)
         return Operand(
@@ -138,17 +159,29 @@ class _Builder:
         layout = Layout((0,) * len(self.shape), 0, size)
         self.operands.append(Operand(name, dtype, (1,) * len(self.shape), "scalar", layout=layout))
 
+    def _take(self, name: str, source: Array | Told, is_a_matrix: bool = False) -> None:
+        if isinstance(source, Array):
+            self.arrays[name] = source
+        else:
+            names = {node: f"{name}_from_{k}" for k, node in enumerate(source.arrays)}
+            self.arrays |= {names[node]: array for node, array in source.arrays.items()}
+            self.prepared[name] = Prepared(source.place, names, is_a_matrix)
+
+    def _add_matrix(self, source: Array | Told, load: Value) -> None:
+        size, name = (source if isinstance(source, Array) else source.place).type.size, self._name("matrix")
+        shape, layout = (*(1 for _ in self.shape[1:]), size), Layout((0,) * len(self.shape), 0, size)
+        self.operands.append(Operand(name, load.attribute.dtype, shape, "matrix", layout=layout))
+        (self.loads[load],) = self.operands[-1].loads
+        self._take(name, source, is_a_matrix=True)
+
     def _counter(self, counter: Array | Told) -> str:
         if counter in self._counters:
             return self._counters[counter]
         name = self._counters[counter] = self._name("counter")
+        self._take(name, counter)
         if isinstance(counter, Told):
-            names = {node: f"{name}_from_{k}" for k, node in enumerate(counter.arrays)}
-            self.arrays |= {names[node]: array for node, array in counter.arrays.items()}
-            self.starts[name] = Start(counter.place, names)
             self._extra(name, np.dtype("int32"), 1)
         else:
-            self.arrays[name] = counter
             self._extra(name, counter.type.dtype, counter.type.size)
         return name
 
@@ -194,7 +227,7 @@ def _name(roots: Pieces) -> str:
 
 def _translated(reader: Reader, arrays: Sequence[Array], setting: Setting) -> Translation:
     spec, gpu, direction, has_derivatives, _ = setting
-    found = [results.read(reader, array) for array in arrays]
+    found = matmul_results.read(reader, arrays) if reader.frame.hidden else [results.read(reader, a) for a in arrays]
     builder = _Builder(reader, found)
     outputs, formulas = zip(*map(builder.output, found), strict=True)
     roots = rewritten(tuple(itertools.chain(*formulas)), builder.loads)
@@ -208,13 +241,24 @@ def _translated(reader: Reader, arrays: Sequence[Array], setting: Setting) -> Tr
     region = Region(_name(roots), stored, direction=direction)
     operands = tuple(builder.operands)
     if full_shape(operand.shape for operand in operands) != builder.shape:  # A call takes its shape from its operands.
-        operands += (Operand("extent", builder.dtype, builder.shape, "scalar"),)
+        operands = (Operand("extent", builder.dtype, builder.shape, "scalar"), *operands)
     call = Call("backward" if is_persistent or has_derivatives else "forward", spec, region, operands, outputs, gpu)
     written = {output.name: result for output, result in zip(outputs, found, strict=True)}
-    return Translation(call, builder.arrays, written, builder.starts)
+    return Translation(call, builder.arrays, written, builder.prepared)
 
 
-def _cuts(frame: Frame) -> Iterator[Frame]:
+def _cuts(frame: Frame, failures: Sequence[NeedsPiecesError]) -> Iterator[Frame]:
+    """The frames to try in turn. Those for matmuls take their hidden widths from the failures so far."""
+    if frame.hidden:
+        tried = set[int]()
+        yield frame
+        while True:
+            lengths = [each.length for each in failures if isinstance(each, NeedsWidthError)]
+            widths = [n // k for k in range(1, MOST_MATMUL_PIECES + 1) for n in lengths if n % k == 0]
+            if (width := next((each for each in widths if each not in tried), None)) is None:
+                return
+            tried.add(width)
+            yield dataclasses.replace(frame, hidden=(width,))
     for count, turns in _CUTS:
         if count == 1 or (frame.width % count == 0 and frame.width > count and not frame.inner):
             yield Frame(frame.outer, (frame.width // count,), frame.inner, turns)
@@ -222,11 +266,11 @@ def _cuts(frame: Frame) -> Iterator[Frame]:
 
 def translate(steps: Steps, frame: Frame, arrays: Sequence[Array], sources: Sources, setting: Setting) -> Translation:
     """One call that writes those arrays, with its rows cut into the fewest pieces that will do."""
-    failures = []
-    for cut in _cuts(frame):
+    failures, reader = list[NeedsPiecesError](), MatmulReader if frame.hidden else Reader
+    for cut in _cuts(frame, failures):
         while True:
             try:
-                return _translated(Reader(steps, cut, sources, setting.rounding), arrays, setting)
+                return _translated(reader(steps, cut, sources, setting.rounding), arrays, setting)
             except NeedsAxisError as needed:
                 cut = cut.split(needed.axis, needed.inner)
             except NeedsPiecesError as failure:

@@ -11,6 +11,7 @@ from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.backends.triton.launches import Launch
 from fusednorm.kernels.fuse.formulas import arithmetic
 from fusednorm.kernels.fuse.formulas.addresses import Frame
+from fusednorm.kernels.fuse.formulas.matmuls import narrow
 from fusednorm.kernels.fuse.reasons import Reason, Refusal
 from fusednorm.kernels.hlo import traffic
 from fusednorm.kernels.hlo.program import Node
@@ -68,6 +69,8 @@ def source_of(array: Array) -> Node | Value:
     assert array.origin is not None and array.origin.node is not None
     if launch := own_launch(array.origin):
         return launch.call.formulas[launch.outputs[output_number(array)].name][0]
+    if array.origin.node.opcode != "fusion" and array.holder:
+        return array.holder
     return array.origin.node.called[0].result_at(array.index)
 
 
@@ -76,7 +79,7 @@ def reduction_of(node: Node) -> str | None:
         return None
     combiner = node.called[0].root
     is_plain = set(combiner.operands) == set(node.called[0].with_opcode("parameter"))
-    return _REDUCTIONS.get((combiner.opcode, node.operands[1].number)) if is_plain else None
+    return _REDUCTIONS.get((combiner.opcode, node.operands[1].known_number)) if is_plain else None
 
 
 def scopes(step: Step) -> list[str]:
@@ -163,12 +166,23 @@ def _lacking(node: Node) -> Refusal:
     return Refusal(Reason.OPERATION, opcode)
 
 
-def obstacle(step: Step) -> Refusal | None:
-    """Why it can't be read as formulas, in any frame."""
+def _is_a_narrow_matmul(node: Node) -> bool:
+    """Or the first result of one. A call of cuBLAS is in a fusion to read slices in place, and may be its root."""
+    matmul = narrow.of(node.operands[0] if node.opcode == "get-tuple-element" else node)
+    return matmul is not None and "AUX" not in matmul.epilogue
+
+
+def obstacle(step: Step, with_matmuls: bool = False) -> Refusal | None:
+    """Why it can't be read as formulas, in any frame that is for matmuls or in any other."""
     if step.node is None:
         return Refusal(Reason.OUTSIDE)
     if step.node.opcode != "fusion":
-        return None if own_launch(step) else _lacking(step.node)
+        is_for_matmuls = narrow.prepares_one(step) if step.node.opcode == "copy" else narrow.of(step.node)
+        return (
+            None
+            if (with_matmuls and is_for_matmuls and step.node.opcode != "dot") or own_launch(step)
+            else _lacking(step.node)
+        )
     roots, call = [], own_launch(step) and own_call(step)
     for result in step.node.called[0].results:
         if call and result.behind("bitcast", "get-tuple-element") is call:
@@ -176,6 +190,8 @@ def obstacle(step: Step) -> Refusal | None:
         else:
             roots.append(result.behind("bitcast").operands[1] if updated_parameter(result) else result)
     for node in reversed(walk(roots, lambda node: node.operands[:1] if node.opcode in _SLICING else node.operands)):
+        if with_matmuls and _is_a_narrow_matmul(node):
+            continue
         if node.type.dtype.kind == "c" or node.type.dtype == "V1" or node.type.size == 0 or not _is_known(node):
             return _lacking(next(iter(step.node.called[0].with_opcode("dot")), node))
     return None

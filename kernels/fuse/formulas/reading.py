@@ -69,6 +69,7 @@ class Reader:
         self.is_inlined, self._reused = sources
         self._values: dict[Element, Value] = {}
         self.loads: dict[tuple[Array, Address], Value] = {}
+        self.matrices: dict[Array | starts.Told, Value] = {}  # The loads of what rows are multiplied by.
         self.dtypes: set[np.dtype] = set()
 
     def remapped(self, address: Address, dimensions: Map) -> Address:
@@ -115,9 +116,11 @@ class Reader:
 
     def _of_array(self, array: Array, address: Address) -> Reading:
         if array.origin and self.is_inlined(array):
+            if not self.frame.hidden and kinds.obstacle(array.origin):
+                raise DeclinedError(Reason.MATMUL)
             source = kinds.source_of(array)
             value = yield Element(array.origin, source, self._in_its_kernel(array, address))
-            return self._rounding.of_a_layers_result(array, value) if isinstance(source, Value) else value
+            return self._rounding.of_a_calls_result(array, value) if isinstance(source, Value) else value
         if array.holder and (number := array.holder.number) is not None:
             return arithmetic.number(number, array.type.dtype)
         load = Load(str(len(self.loads)), 0, array.type.dtype, self.frame.is_wide(address))
@@ -242,6 +245,8 @@ class Reader:
         pieces, row = self.frame.along_a_row(math.prod(size for size, _ in summed)), self.remapped(address, kept)
         if len(pieces) > MOST_PIECES:
             raise DeclinedError(Reason.LAYOUT, "it sums along longer rows too")
+        if self.frame.is_hidden(pieces[0]):
+            raise NeedsPiecesError("it sums along a matmul's hidden columns")
         return [row.plus(self.remapped(piece, summed)) for piece in pieces]
 
     def _in_a_block(self, address: Address, size: int, kept: Map, summed: Map) -> Address:

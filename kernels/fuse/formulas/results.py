@@ -9,8 +9,9 @@ import math
 from typing import NamedTuple
 
 from fusednorm.kernels.backends.planning.geometry import strides_of
+from fusednorm.kernels.fuse.decisions import Partial
 from fusednorm.kernels.fuse.formulas import arithmetic, blocks, kinds
-from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, composed
+from fusednorm.kernels.fuse.formulas.addresses import Address, Frame, Map, NeedsPiecesError, composed
 from fusednorm.kernels.fuse.formulas.reading import MOST_PIECES, Reader, in_memory_order, kept_by
 from fusednorm.kernels.fuse.reasons import DeclinedError, Reason
 from fusednorm.kernels.hlo import joins
@@ -38,6 +39,11 @@ class Result(NamedTuple):
     finish: Finish | None = None
     updates: Array | None = None
     slabs_last: bool = False
+
+    @property
+    def partial(self) -> Partial | None:
+        finish = self.finish
+        return Partial(finish.step.instruction, finish.result, finish.summing, self.slabs_last) if finish else None
 
 
 def _last_sum(result: Node) -> Node | None:
@@ -117,7 +123,7 @@ def _summed(
     columns = first.strides[reader.frame.column_axes]
     if kept * len(by_place) != size or any(columns) != all(columns):
         raise DeclinedError(Reason.LAYOUT, "it sums parts of its rows")
-    is_along = over_columns and not any(columns)
+    is_along = over_columns and not reader.frame.is_wide(first)
     combine = functools.partial(apply, REDUCTIONS[how])
     return {at: apply(how, *each) if is_along else functools.reduce(combine, each) for at, each in by_place.items()}
 
@@ -126,7 +132,7 @@ def _unpadded(summing: Node) -> tuple[Node, Map | None]:
     """Its operand without the zeros that XLA pads rows with to sum them in even slabs, and where it lies in those."""
     node, start = summing.operands
     pad = node.behind("bitcast")
-    if pad.opcode != "pad" or pad.operands[1].number != start.number:
+    if pad.opcode != "pad" or pad.operands[1].known_number != start.known_number:
         return node, None
     if any(each.low or each.interior or each.high < 0 for each in pad.message.padding.dimensions):
         return node, None
@@ -154,6 +160,8 @@ def _sum_over_rows(reader: Reader, array: Array, step: Step, result: Node, summi
         for piece in _throughout(reader, term.type.size)
     ]
     size, columns = finish.summing.type.size, reader.frame.column_axes
+    if reader.frame.is_hidden(_throughout(reader, term.type.size)[0]) and not reader.frame.is_wide(terms[0][0]):
+        raise NeedsPiecesError("it sums along a matmul's hidden columns")
     if len(terms) == 1 and terms[0][0].strides[columns][:1] == (1,) and terms[0][0].strides[columns][1:] == (0,):
         # Groups of channels. Each channel keeps its own sums, and they lie together for the finish to add.
         ((address, value),), group = terms, reader.frame.columns[-1]
@@ -172,7 +180,8 @@ def _is_over_rows(reader: Reader, summing: Node) -> bool:
         return size % frame.rows == 0 and summing.type.size != size
     strides = _throughout(reader, size)[0].strides
     axes = range(len(strides))
-    in_a_row = Address(tuple(strides[axis] * (axis in axes[frame.column_axes]) for axis in axes))
+    columns = axes[len(frame.outer) :] if frame.hidden else axes[frame.column_axes]
+    in_a_row = Address(tuple(strides[axis] * (axis in columns) for axis in axes))
     return frame.is_wide(reader.remapped(in_a_row, kept_by(summing)))
 
 

@@ -27,9 +27,13 @@ def _with_their_arithmetic(roots: Iterable[Copy]) -> list[Copy]:
 
 
 def _read_rounded(numbering: Numbering) -> Iterator[Copy]:
-    """The values that a maximum, a comparison or an explicit cast reads."""
+    """The values that a maximum, a matmul, a comparison or an explicit cast reads."""
     for copy in numbering.copies:
-        if copy.kind is Kind.EXTREME or (copy.kind is Kind.ARITHMETIC and copy.opcode in JUMPING):
+        if (
+            copy.kind is Kind.EXTREME
+            or copy.opcode == "dot"
+            or (copy.kind is Kind.ARITHMETIC and copy.opcode in JUMPING)
+        ):
             yield from copy.operands
         elif copy.node and copy.opcode == "convert" and not arithmetic.is_a_gradients_cast(copy.node):
             yield copy
@@ -98,7 +102,7 @@ class KernelsRounding:
         is_new = copy.kind in (Kind.ARITHMETIC, Kind.SUM) and copy.opcode not in WHOLE
         return self._settled(copy, value, node.type.dtype if is_new or is_narrowed else None)
 
-    def of_a_layers_result(self, array: Array, value: Value) -> Value:
+    def of_a_calls_result(self, array: Array, value: Value) -> Value:
         return self._settled(self._whole.numbering.of_array(array).source, value, array.type.dtype)
 
     def _settled(self, copy: Copy, value: Value, dtype: np.dtype | None) -> Value:

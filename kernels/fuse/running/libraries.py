@@ -63,7 +63,9 @@ def _cublas(node: Node, shape: tuple[int, ...], a: Any, b: Any, *others: Any) ->
     added = config["beta"] * rest.pop(0) if config["beta"] else 0
     if node.message.target.endswith("$f8"):  # Each factor has a scale.
         y *= rest.pop(0) * rest.pop(0)
-    y += added + (rest.pop(0) if "BIAS" in epilogue else 0)
+    y += added
+    if "BIAS" in epilogue:  # XLA may pad the columns and not the bias.
+        y += jnp.pad(bias := rest.pop(0), (0, shape[-1] - len(bias)))
     activated = _ACTIVATIONS[next((each for each in epilogue if each in _ACTIVATIONS), "DEFAULT")](y)
     if rest:
         raise NotImplementedError(f"interpret=True can't run {node}, which scales its result. Put fuse around less.")

@@ -74,6 +74,7 @@ class Fates:
         found = [record for record in self._records if any((record.direction, tag) in own for tag in record.tags)]
         merged = {tag for record in found for tag in record.merged_tags}
         words = tuple(word for word in norm.neighbours if any(f"{tag}_{word}" in merged for tag in norm.tags))
+        words += ("matmul",) if any(record.with_matmuls for record in found) else ()
         # A part that only gains nothing says less than one that is blocked.
         blocks = [r.refusal for r in found if r.refusal and r.refusal.reason not in (Reason.NO_GAIN, Reason.OWN_KERNEL)]
         outcomes = {record.outcome for record in found}

@@ -56,7 +56,7 @@ def test_a_reduction_that_is_left_has_its_true_reason(name):
 
 def test_a_start_that_is_no_plain_counter_is_worked_out_before_the_kernel(monkeypatch):
     (kernel,) = decided(load("counter")).kernels
-    assert len(kernel.starts) == 1
+    assert len(kernel.prepared) == 1
     monkeypatch.setattr(editing, "LAST_START", 2)
     assert reasons(decided(load("counter"))) == {Reason.LOOP_INDEX}
 

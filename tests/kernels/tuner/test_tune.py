@@ -1,5 +1,6 @@
 """`tune`, with the CPU standing in for the GPU. XLA compiles each small program for one, and the simulator runs it."""
 
+import itertools
 import json
 import types
 from unittest import mock
@@ -14,7 +15,9 @@ import fusednorm
 from examples import tune_blocks
 from fusednorm import fuse, layer_norm, tune
 from fusednorm.kernels import backends, offline
+from fusednorm.kernels.backends import triton as triton_backend
 from fusednorm.kernels.backends.planning import noted, tuning
+from fusednorm.kernels.backends.triton import candidates
 from fusednorm.kernels.fuse import records
 from fusednorm.kernels.fuse.reasons import Reason
 from fusednorm.kernels.hlo.program import Program
@@ -23,6 +26,7 @@ from fusednorm.kernels.report import targets
 from fusednorm.kernels.tuner import contest, running, timers
 from tests.functions import training
 from tests.kernels.fuse import support
+from tests.kernels.fuse.matmuls import programs as matmul_programs
 from tests.kernels.fuse.support import SMALL_GPU
 from tests.machine_code import buffers
 from tests.machine_code.executable import Simulated
@@ -196,3 +200,18 @@ def test_a_merge_that_cannot_run_is_said_to_be_untried(gpu, capsys, monkeypatch)
 def test_a_function_with_no_merge(gpu, capsys):
     tune(jnp.tanh, X)
     assert "no merge" in capsys.readouterr().out and not tuning.path(SMALL_GPU).exists()
+
+
+@SLOW
+def test_a_merge_with_matmuls_is_set_against_xlas_and_gets_another_plan(gpu, capsys):
+    program = matmul_programs.Program(width=16, hidden=64, activation="gelu")
+    step, types = program.step(support.as_it_is), program.types((24, 24))
+
+    def function(*arrays):
+        return step(*arrays).astype(int)
+
+    gpu.microseconds = lambda launch: 4 if (launch.plan.chunk, launch.plan.tile_rows) == (32, 128) else 5
+    with mock.patch.object(triton_backend, "candidates", lambda call: itertools.islice(candidates(call), 2)):
+        tune(function, *types)
+    assert choices(capsys.readouterr().out) == ["ours, with a new plan"]
+    assert [launch.plan.chunk for launch in noted.launches_in(compiled(fuse(function), *types))] == [32]

@@ -9,6 +9,7 @@ import numpy as np
 
 from fusednorm.kernels.backends.planning import exchanges, factoring
 from fusednorm.kernels.backends.planning.exchanges import Formula
+from fusednorm.kernels.backends.triton.codegen import source
 from fusednorm.kernels.ir.spec import Call
 from fusednorm.kernels.ir.table import ELEMENTWISE
 from fusednorm.kernels.ir.values import ONE, ZERO, Pieces, Value, apply, constant, in_forms, in_order, rewritten
@@ -79,6 +80,14 @@ def _with_one_conversion(value: Value) -> Value:
     return Value("nearest_integer", *value.arguments[0].arguments, attribute=value.attribute) if is_rounded else value
 
 
+def _with_a_bare_factor(value: Value) -> Value:
+    """Drops the rounding before a matmul, which narrows its factor by itself."""
+    if value.op != "dot":
+        return value
+    x, matrix = value.arguments
+    return Value("dot", source.before_narrowing(x, matrix.attribute.dtype), matrix, attribute=value.attribute)
+
+
 def _saturated(root: Value, stored: np.dtype) -> Value:
     """Drops a clamp to an 8-bit float's range before the store, since the hardware's conversion clamps."""
     if root.op != "round" or root.attribute != stored or stored.itemsize > 1:
@@ -109,7 +118,7 @@ def _cheapest(
 ) -> Formula:
     roots = _with_logistics(rewritten(rewritten(roots, {}, exchanges.for_kernels), {}, _with_tanh_of_softplus))
     roots = rewritten(_with_short_erfc(roots) if is_16_bit else roots, {}, _with_fewer_divisions)
-    roots = rewritten(roots, {}, _with_one_conversion)
+    roots = rewritten(roots, {}, lambda value: _with_a_bare_factor(_with_one_conversion(value)))
     roots = _with_unstored_rounds(tuple(map(_saturated, roots, dtypes)))
     others = (factoring.factored(roots, gradients, parameters, early) for early in (False, True) if gradients)
     return min((exchanges.schedule(form, width) for form in (roots, *others)), key=_cost)

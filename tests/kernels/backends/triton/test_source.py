@@ -20,5 +20,7 @@ def test_brackets_keep_the_order_of_operations(is_on_the_left):
     given = {placeholder(index): name for index, name in enumerate(NUMBERS)}
     for outer, inner in itertools.product(OPERATIONS, repeat=2):
         formula = nested(*(lambda *terms, op=op: Value(op, *terms) for op in (outer, inner)), *given)
-        text = source._Body([formula], given, {}, frozenset()).tensor(formula)
+        body = source.Body(given, {}, frozenset())
+        body.add([formula])
+        text = body.tensor(formula)
         assert eval(text, dict(NUMBERS)) == nested(OPERATIONS[outer], OPERATIONS[inner], *NUMBERS.values()), text
