@@ -50,5 +50,5 @@ class PairConfig(BlockConfig):
         return Model(jax.jit(lambda: model.init(jax.random.key(0), pair, pair[..., 0])), forward)
 
 
-def config(name: str, rows: int, width: int, dtype: str) -> BlockConfig:
-    return (PairConfig if name in pair_stack.BLOCKS else BlockConfig)(name, rows, width, dtype)
+def config(name: str, shape: tuple[int, int], dtype: str) -> BlockConfig:
+    return (PairConfig if name in pair_stack.BLOCKS else BlockConfig)(name, *shape, dtype)

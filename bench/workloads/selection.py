@@ -230,7 +230,7 @@ class Selection:
             (ALL_NARROW_BLOCKS, narrow_models.NARROW_BLOCKS, narrow_models),
         )
         return [
-            narrow_models.config(name, *shape, dtype)
+            narrow_models.config(name, shape, dtype)
             for group, every, kind in groups
             for name in self._for_fuse(group, every, kind.HEADLINE)
             for shape in self.shapes or [kind.SMALL_SHAPE if small else kind.TYPICAL_SHAPE]

@@ -17,7 +17,7 @@ from fusednorm.kernels.hlo.program import Computation, Index, Node, Type
 from fusednorm.kernels.ir.device import Gpu
 from fusednorm.kernels.ir.spec import Call, Spec
 
-FEW_SLABS = 512
+FEW_SLABS = 512  # A kernel with matmuls leaves a slab for each tile. XLA first adds those up to so many.
 
 
 class Target(NamedTuple):
@@ -43,6 +43,11 @@ class Build(NamedTuple):
     def operations(self) -> int:
         """Of its matmuls."""
         return matmul_plans.operations(self.call, self.plan) if isinstance(self.plan, SweepPlan) else 0
+
+    @property
+    def is_lightest(self) -> bool:
+        """Whether it has matmuls, and the kind of plan that needs the fewest registers for them."""
+        return isinstance(self.plan, SweepPlan) and self.plan.shares_rows
 
     @property
     def is_forced(self) -> bool:

@@ -16,6 +16,7 @@ from fusednorm.kernels.hlo.program import Index, Node, Program, Type, leaves, lo
 Result = tuple[Node, Index]  # One array, by the instruction that gives it in XLA's program.
 _NO_LAUNCH = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _BARRIERS = ("opt-barrier", "add-dependency")
+_REPLACEABLE = ("fusion", "custom-call", "copy")
 _SMALL_COLLECTIVE_BYTES = 2**20
 _MOST_GROWTH = 1.1  # Of the bytes alive at once. The search allows less, by a finer count.
 
@@ -51,9 +52,7 @@ def _require(holds: object, fault: str) -> None:
 
 def _check_kernel(kernel: Kernel) -> None:
     """Checks what XLA assumes of a custom call, and of the kernel that finishes its sums."""
-    is_pure = all(
-        n.opcode in ("fusion", "custom-call", "copy") and not n.message.has_side_effect for n in kernel.replaced
-    )
+    is_pure = all(n.opcode in _REPLACEABLE and not n.message.has_side_effect for n in kernel.replaced)
     _require(is_pure, f"{kernel} replaces an instruction that is no kernel")
     taken = [kernel.inputs[output.overwrites] for output in kernel.outputs.values() if output.overwrites]
     _require(len(set(taken)) == len(taken), f"{kernel} writes two results over one operand")
@@ -85,7 +84,7 @@ def _check_order(schedule: Schedule) -> None:
             _require(
                 place.get(earlier, -1) <= place[node], f"{node} would run before {earlier}, against a control edge"
             )
-    movable = (*_NO_LAUNCH, *_BARRIERS, "fusion", "copy", "custom-call")
+    movable = (*_NO_LAUNCH, *_BARRIERS, *_REPLACEABLE)
     fixed = [
         node for node in schedule.computation.in_order if node.opcode not in movable or node.message.has_side_effect
     ]

@@ -111,6 +111,13 @@ def test_the_fuse_step_checks_times_and_tunes_even_after_a_failure(script):
         assert 60 < command.budget < limit < 590
 
 
+def test_the_narrow_step_tests_checks_and_times(script, tmp_path):
+    done = script("narrow", PYTEST=f"echo '{PASSED}' $*")
+    assert (done.returncode, [command.command for command in done.commands]) == (0, ["check", "time"])
+    assert all("pair_transition" in {each.block for each in flags.selected(c).blocks()} for c in done.commands)
+    assert b"tests/kernels/fuse/matmuls -k" in done.stdout and max(done.limits) < 590
+
+
 def test_the_merges_step_tunes_into_the_results(script, tmp_path):
     done = script("merges")
     assert done.returncode == 0 and f"tuned into {tmp_path / 'out'}" in done.stdout.decode()

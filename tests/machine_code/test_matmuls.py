@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fusednorm.kernels.backends.triton.matmuls.tiles import PIPELINES_WGMMA
 from tests.covers import SLOW, slow
 from tests.machine_code import Fault, simulator
 from tests.machine_code.arithmetic import TYPES
@@ -89,6 +90,8 @@ def compiled(function, case):
 
 
 def launch(function, case, a, b, edit=lambda ptx: ptx):
+    if case.sm == 90 and case.stages > 1 and not PIPELINES_WGMMA:
+        pytest.xfail("this Triton leaves a fence out of such a loop, and so our kernels ask for none")
     ptx, shared_bytes = compiled(function, case)
     assert {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(case.sm, "mma.sync") in ptx
     (m, k), n = a.shape, b.shape[1]

@@ -59,8 +59,10 @@ def _hidden(call: Call, values: Iterable[Value]) -> frozenset[Value]:
     for value in (value for value in values if value.is_wide):
         if value.op == "load":
             is_hidden = call.tensors[value.attribute.name].shape[axis] != call.width
+        elif value.op == "dot":
+            is_hidden = value.attribute.columns != call.width
         else:
-            is_hidden = value.attribute.columns != call.width if value.op == "dot" else found & {*value.arguments}
+            is_hidden = not found.isdisjoint(value.arguments)
         found.update([value] if is_hidden else [])
     return frozenset(found)
 

@@ -37,7 +37,7 @@ _MOST_FORCED_SHARE = 8  # A longer kernel would take minutes to compile.
 _MOST_LAYERS = 3  # In a kernel, each with two parameters' gradients. Four take half a minute to compile.
 _LEAST_GAIN_WITH_MATMULS = 0.2  # Of a group's time, which is less sure than its bytes.
 _ROWS_FOR_AN_SM = 128  # With fewer, a kernel with matmuls leaves SMs idle that XLA's would give columns to.
-_SHRUNK = 3 / 4
+_SHRUNK = 3 / 4  # Of the values in a kernel that spilled, for a smaller one to be worth a try.
 _PLANS_TRIED = 3
 _LEAST_RUN = 64  # Bytes, as HBM transfers them.
 # For an element. A product and a sum may become one.
@@ -87,9 +87,8 @@ def _of_matmuls(operations: float, share_of_the_rate: float, gpu: Gpu) -> float:
     sheet = datasheet(gpu)
     if not (operations and sheet):
         return 0
-    return (
-        operations / (1e12 * sheet.tera_operations["bf16"] * share_of_the_rate) * sheet.bandwidth * FITTED.of_bandwidth
-    )
+    seconds = operations / (1e12 * sheet.tera_operations["bf16"] * share_of_the_rate)
+    return seconds * sheet.bandwidth * FITTED.of_bandwidth
 
 
 def of_xlas_matmuls(step: Step, gpu: Gpu) -> float:
@@ -119,7 +118,7 @@ def _is_like_one_that_spilled(call: Call, verdicts: Verdicts) -> bool:
     if any(build.call == call for build in alike):
         return False
     fitting = {build.call for build, verdict in alike.items() if not verdict.spills}
-    spilled = (build.call for build in alike if build.call not in fitting and build.plan.tile_rows < _ROWS_FOR_AN_SM)
+    spilled = (build.call for build in alike if build.call not in fitting and build.is_lightest)
     return any(len(in_order(call.roots)) > _SHRUNK * len(in_order(each.roots)) for each in spilled)
 
 
@@ -149,9 +148,7 @@ def best_build(call: Call, verdicts: Verdicts) -> Build:
     elif _is_scattered(call):
         raise DeclinedError(Reason.SHAPE, "its rows are too short to read apart")
     first = triton_backend.plan_for(call)
-    others = (
-        matmul_plans.with_fewer_registers(call, first) if call.has_matmuls else plans.with_fewer_registers(call, first)
-    )
+    others = (matmul_plans if call.has_matmuls else plans).with_fewer_registers(call, first)
     for plan in itertools.islice(itertools.chain([first], others), _PLANS_TRIED):
         if is_usable(build := Build(call, plan), verdicts.get(build, Verdict())):
             return build

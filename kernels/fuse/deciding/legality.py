@@ -178,14 +178,9 @@ def check_launches(merged: Merged) -> None:
         if result.slabs and not _fits_a_layers(math.prod(operand.stored_shape), result):
             raise DeclinedError(Reason.SUM_OVER_ROWS, "its partial sums would not fit in our layer's")
         if result.finish:
-            size = result.finish.summing.type.size
-            most, partial = editing.most_slabs(result.slabs_last or size == 1), result.partial
-            most *= (
-                FEW_SLABS
-                if build.call.has_matmuls and partial and partial.can_be_thinned(math.prod(operand.stored_shape))
-                else 1
-            )
-            if math.prod(operand.stored_shape) // size > most:
+            size, written, partial = result.finish.summing.type.size, math.prod(operand.stored_shape), result.partial
+            is_thinned = build.call.has_matmuls and partial and partial.can_be_thinned(written)
+            if written // size > editing.most_slabs(result.slabs_last or size == 1) * (FEW_SLABS if is_thinned else 1):
                 raise DeclinedError(Reason.SUM_OVER_ROWS, "XLA can't finish so many partial sums in one kernel")
         for name, array in translation.inputs.items():
             is_safe = name == f"{operand.name}_before" or (result.array, array) in merged.overwritable

@@ -4,7 +4,7 @@ A kernel holds one norm's matmuls. More would gain next to nothing, since matmul
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fusednorm.kernels.fuse.deciding import gains
@@ -18,14 +18,15 @@ from fusednorm.kernels.ir.table import OF_A_ROW
 from fusednorm.kernels.ir.values import in_order
 from fusednorm.kernels.walking import walk
 
-_WIDTHS = range(16, 257)  # Of the norm. A wider row and its sums of products don't fit in registers.
+# Of the norm. A wider row and its sums of products don't fit in registers, and others load a number at a time.
+_WIDTHS = range(16, 257, 8)
 _ROOTS = ("rsqrt", "sqrt", "power")
 
 
 class _Norm(NamedTuple):
     frame: Frame
     steps: list[Step]  # Its seed, the steps that pass its sums on, and the steps that apply them to the rows.
-    lends_its_seed: bool  # That is mainly a step before it, such as the residual's add, which takes the sums too.
+    reserved: list[Step]  # Those, less a seed that is mainly the step before, as a residual's add with the sums is.
 
 
 def _steps_of(seed: Step, frame: Frame) -> list[Step]:
@@ -48,7 +49,7 @@ def _norm_of(search: Search, seed: Step) -> _Norm | None:
             if is_a_norm and any(value.op in OF_A_ROW for value in in_order(call.roots)):
                 stored = in_order(piece for t in call.results if t.is_activation for piece in call.formulas[t.name])
                 is_before = bool(stored) and not any(value.op in OF_A_ROW for value in stored)
-                return _Norm(frame, steps, is_before and not kinds.is_a_layers(seed))
+                return _Norm(frame, steps, steps[1:] if is_before and not kinds.is_a_layers(seed) else steps)
     return None
 
 
@@ -81,34 +82,49 @@ def _groups(search: Search, start: Step, norm: _Norm, barred: Collection[Step]) 
             yield members
 
 
+def _plain_merges(search: Search, start: Step, norm: _Norm, groups: Sequence[list[Step]]) -> list[Proposal]:
+    """The merges without matmuls that those groups might displace. No two share a step."""
+    near = {step for group in groups for step in (*group, *search.neighbours(group, norm.frame.for_matmuls()))}
+    starts = [
+        (seed, frame) for seed in search.seeds if seed in near and search.is_open(seed) for frame in kinds.frames(seed)
+    ]
+    found: list[Proposal] = []
+    for each in filter(None, (search.proposal(*pair) for pair in dict.fromkeys([(start, norm.frame), *starts]))):
+        if each.gain > 0 and all(set(each.members).isdisjoint(other.members) for other in found):
+            found.append(each)
+    return found
+
+
 def _proposals(search: Search, start: Step, norm: _Norm, barred: Collection[Step]) -> list[Proposal]:
-    """Those that pay, best first. Each is set against what a merge without matmuls would leave."""
+    """Those that pay, best first. Each is set against what merges without matmuls would leave."""
     groups, frame, found = list(_groups(search, start, norm, barred)), norm.frame.for_matmuls(), []
     place, matmuls = search.order.position, set(filter(narrow.is_in, groups[-1] if groups else ()))
     if (before_it := {step for step in matmuls if place[step] < place[start]}) and before_it != matmuls:
         for side in (before_it, matmuls - before_it):  # One side alone may fit where both don't.
             groups += [each for each in _groups(search, start, norm, {*barred, *side}) if each not in groups]
-    plain = search.proposal(start, norm.frame) if groups else None
+    plain = _plain_merges(search, start, norm, groups) if groups else []
     for members in groups:
         with contextlib.suppress(DeclinedError):
             merged = search.merged(members, frame)
-            before = sum(search.cost(member, frame) for member in members) - (max(0, plain.gain) if plain else 0)
+            displaced = sum(each.gain for each in plain if not set(each.members).isdisjoint(members))
+            before = sum(search.cost(member, frame) for member in members) - displaced
             if (gain := before - gains.cost(merged, search.verdicts)) > gains.least_gain(merged, before):
                 found.append(Proposal(start, members, merged, gain))
     return sorted(found, key=lambda each: -len(each.members) if each.merged.build.is_forced else -each.gain)
 
 
-def _take_a_turn(search: Search, norm: _Norm, waiting: dict[Step, _Norm]) -> None:
-    """Merges that norm's group. It keeps off the norms that are `waiting`, but for those that it would join anyway."""
+def _parts_of(search: Search, norm: _Norm, others: Mapping[Step, _Norm]) -> list[Step]:
+    """The seeds that go with that norm: a plain merge would take them, or their sums meet its own in a small step."""
     steps = list(filter(search.is_open, norm.steps))
-    own, joined = set(steps), search.grown(steps[0], norm.frame, MOST_MEMBERS).members if steps else []
+    merged_anyway = search.grown(steps[0], norm.frame, MOST_MEMBERS).members if steps else []
     small = {s for s in steps if all(array.type.size <= norm.frame.rows for array in s.reads + s.writes)}
-    for seed, other in list(waiting.items()):
-        is_alike = kinds.direction([seed]) == kinds.direction(norm.steps[:1])
-        if is_alike and (seed in joined or not small.isdisjoint(other.steps)):
-            own.update(waiting.pop(seed).steps)
-    barred = {step for other in waiting.values() for step in other.steps[other.lends_its_seed :]} - own
-    # Where its sums can't run with the rest, the step that applies them may still take the matmuls.
+    alike = (seed for seed in others if kinds.direction([seed]) == kinds.direction(norm.steps[:1]))
+    return [seed for seed in alike if seed in merged_anyway or not small.isdisjoint(others[seed].steps)]
+
+
+def _merge_round(search: Search, norm: _Norm, barred: Collection[Step]) -> None:
+    """Where its sums can't run with the rest, the step that applies them may still take the matmuls."""
+    steps = list(filter(search.is_open, norm.steps))
     feeding = (step for step in steps[1:] if any(narrow.is_in(r) for array in step.writes for r in array.readers))
     for start in [*steps[:1], *feeding]:
         if any(map(search.is_taken, _proposals(search, start, norm, barred))):
@@ -126,5 +142,7 @@ def merge(search: Search) -> None:
     }
     search.order.moves_local_copies = True
     while waiting:
-        _take_a_turn(search, waiting.pop(next(iter(waiting))), waiting)
+        norm = waiting.pop(next(iter(waiting)))
+        own = {*norm.steps, *(step for seed in _parts_of(search, norm, waiting) for step in waiting.pop(seed).steps)}
+        _merge_round(search, norm, barred={step for other in waiting.values() for step in other.reserved} - own)
     search.order.moves_local_copies = False

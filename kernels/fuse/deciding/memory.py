@@ -39,7 +39,7 @@ class Budget:
         """Whether that order fits, with those new kernels. What one may add is not held against later ones."""
         peak, has_matmuls = Lives(steps).peak(), any(build.call.has_matmuls for build in builds)
         if not (any(build.is_forced for build in builds) and peak <= self._most_if_forced):
-            if peak > max(self._most, self._most_with_matmuls * has_matmuls):
+            if peak > self._most and not (has_matmuls and peak <= self._most_with_matmuls):
                 return False
             if self._most_temporary is not None and not in_place_within(steps, self._most_temporary):
                 return False

@@ -161,11 +161,16 @@ class Frame:
         return [Address(strides, piece // turns * turns * self.width + piece % turns) for piece in range(pieces)]
 
     def _in_one_of_two_widths(self, length: int) -> list[Address]:
+        """Pieces of the hidden width, or else of the norm's. A length that divides the hidden width replaces it."""
         (hidden,), rows = self.hidden, (0,) * len(self.outer)
-        ways = [(hidden, (0, 1)), (self.width, (1, 0))] if hidden > 1 and (hidden % length or hidden == length) else []
-        for width, strides in [(self.width, (1, 0))] if length == self.width else ways[hidden == self.width :]:
+        as_held, as_hidden = (self.width, (*rows, 1, 0)), (hidden, (*rows, 0, 1))
+        if length == self.width or hidden == self.width:
+            ways = [as_held]
+        else:
+            ways = [] if hidden == 1 or (hidden > length and hidden % length == 0) else [as_hidden, as_held]
+        for width, strides in ways:
             if length % width == 0 and length <= MOST_MATMUL_PIECES * width:
-                return [Address(rows + strides, start) for start in range(0, length, width)]
+                return [Address(strides, start) for start in range(0, length, width)]
         raise NeedsWidthError(length)
 
     def of_each_row(self, length: int = 1) -> Address:

@@ -106,9 +106,8 @@ class _Builder:
     def _turns(self, address: Address, starts: Sequence[int]) -> int | None:
         """How many of these pieces take turns, if they lie as those of one operand do."""
         stride, repeated = self._along(address)
-        for turns in (
-            (1, 2)[: 1 if self._frame.hidden else 2] if stride and repeated == 1 and not self._frame.inner else ()
-        ):
+        has_pieces = stride and repeated == 1 and not self._frame.inner
+        for turns in () if not has_pieces else (1,) if self._frame.hidden else (1, 2):
             unit, width = stride // turns, self._frame.width_at(address)
             wanted = [starts[0] + (k // turns * turns * width + k % turns) * unit for k in range(len(starts))]
             if list(starts) == wanted and not (stride % turns or len(starts) % turns):
@@ -129,11 +128,8 @@ class _Builder:
         if not (turns := self._turns(address, starts)):
             raise DeclinedError(Reason.LAYOUT, "it writes a row in scattered pieces")
         (stride, repeated), axes = self._along(address), self._frame.column_axes
-        strides = (
-            *address.strides[: axes.start],
-            stride // turns,
-            *address.strides[axes.stop :][: len(self._frame.inner)],
-        )
+        inner = address.strides[axes.stop :][: len(self._frame.inner)]
+        strides = (*address.strides[: axes.start], stride // turns, *inner)
         full = (*self._frame.outer, self._frame.width_at(address), *self._frame.inner)
         shape = tuple(size if stride else 1 for size, stride in zip(full, strides, strict=True))
         role: Role = "scalar" if not stride else "activation" if shape == full and repeated == 1 else "parameter"
@@ -247,18 +243,18 @@ def _translated(reader: Reader, arrays: Sequence[Array], setting: Setting) -> Tr
     return Translation(call, builder.arrays, written, builder.prepared)
 
 
-def _cuts(frame: Frame, failures: Sequence[NeedsPiecesError]) -> Iterator[Frame]:
-    """The frames to try in turn. Those for matmuls take their hidden widths from the failures so far."""
-    if frame.hidden:
-        tried = set[int]()
-        yield frame
-        while True:
-            lengths = [each.length for each in failures if isinstance(each, NeedsWidthError)]
-            widths = [n // k for k in range(1, MOST_MATMUL_PIECES + 1) for n in lengths if n % k == 0]
-            if (width := next((each for each in widths if each not in tried), None)) is None:
-                return
-            tried.add(width)
-            yield dataclasses.replace(frame, hidden=(width,))
+def _hidden_widths(frame: Frame, failures: Sequence[NeedsPiecesError]) -> Iterator[Frame]:
+    """Frames for matmuls to try in turn, with the lengths of the rows that did not fit so far, and then their parts."""
+    tried, width = set[int](), 1
+    while width:
+        tried.add(width)
+        yield dataclasses.replace(frame, hidden=(width,))
+        lengths = [each.length for each in failures if isinstance(each, NeedsWidthError)]
+        widths = (n // k for k in range(1, MOST_MATMUL_PIECES + 1) for n in lengths if n % k == 0)
+        width = next((each for each in widths if each not in tried), 0)
+
+
+def _cuts(frame: Frame) -> Iterator[Frame]:
     for count, turns in _CUTS:
         if count == 1 or (frame.width % count == 0 and frame.width > count and not frame.inner):
             yield Frame(frame.outer, (frame.width // count,), frame.inner, turns)
@@ -267,7 +263,7 @@ def _cuts(frame: Frame, failures: Sequence[NeedsPiecesError]) -> Iterator[Frame]
 def translate(steps: Steps, frame: Frame, arrays: Sequence[Array], sources: Sources, setting: Setting) -> Translation:
     """One call that writes those arrays, with its rows cut into the fewest pieces that will do."""
     failures, reader = list[NeedsPiecesError](), MatmulReader if frame.hidden else Reader
-    for cut in _cuts(frame, failures):
+    for cut in _hidden_widths(frame, failures) if frame.hidden else _cuts(frame):
         while True:
             try:
                 return _translated(reader(steps, cut, sources, setting.rounding), arrays, setting)

@@ -167,22 +167,18 @@ def _lacking(node: Node) -> Refusal:
 
 
 def _is_a_narrow_matmul(node: Node) -> bool:
-    """Or the first result of one. A call of cuBLAS is in a fusion to read slices in place, and may be its root."""
+    """Whether a fused instruction is one, or its only result. XLA fuses a call of cuBLAS to read slices in place."""
     matmul = narrow.of(node.operands[0] if node.opcode == "get-tuple-element" else node)
     return matmul is not None and "AUX" not in matmul.epilogue
 
 
 def obstacle(step: Step, with_matmuls: bool = False) -> Refusal | None:
-    """Why it can't be read as formulas, in any frame that is for matmuls or in any other."""
+    """Why it can't be read as formulas. `with_matmuls` asks about a frame that may hold those."""
     if step.node is None:
         return Refusal(Reason.OUTSIDE)
     if step.node.opcode != "fusion":
-        is_for_matmuls = narrow.prepares_one(step) if step.node.opcode == "copy" else narrow.of(step.node)
-        return (
-            None
-            if (with_matmuls and is_for_matmuls and step.node.opcode != "dot") or own_launch(step)
-            else _lacking(step.node)
-        )
+        is_readable = own_launch(step) or (with_matmuls and narrow.is_cublas_or_its_copy(step))
+        return None if is_readable else _lacking(step.node)
     roots, call = [], own_launch(step) and own_call(step)
     for result in step.node.called[0].results:
         if call and result.behind("bitcast", "get-tuple-element") is call:

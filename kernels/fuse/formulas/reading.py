@@ -116,9 +116,9 @@ class Reader:
 
     def _of_array(self, array: Array, address: Address) -> Reading:
         if array.origin and self.is_inlined(array):
-            if not self.frame.hidden and kinds.obstacle(array.origin):
-                raise DeclinedError(Reason.MATMUL)
             source = kinds.source_of(array)
+            if source is array.holder and not self.frame.hidden:  # A call of cuBLAS, or the copy before one.
+                raise DeclinedError(Reason.MATMUL)
             value = yield Element(array.origin, source, self._in_its_kernel(array, address))
             return self._rounding.of_a_calls_result(array, value) if isinstance(source, Value) else value
         if array.holder and (number := array.holder.number) is not None:

@@ -3,9 +3,11 @@
 The other copy may be behind a barrier, in another loop or branch, or in another program.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from fusednorm.kernels.fuse.formulas import meetings
+from fusednorm.kernels.fuse.formulas.matmuls import narrow
 from fusednorm.kernels.fuse.formulas.meetings import Terms
 from fusednorm.kernels.fuse.formulas.numbering import Copy, Kind, Numbering
 from fusednorm.kernels.hlo.program import Node, Program
@@ -61,8 +63,20 @@ def _uncertain_kernels(values: Iterable[Copy]) -> set[Node]:
     return {copy.step.node for copy in behind if copy.step and copy.step.node and not copy.is_certain}
 
 
-def _at_the_borders(steps: Steps, is_entry: bool) -> tuple[set[Node], set[Node]]:
-    """The kernels behind a maximum that leaves over a border, and those behind a value that may meet one from there."""
+def _narrow_matmuls(values: Iterable[Copy]) -> set[Node]:
+    """The kernels with narrow matmuls that lead to those values. Ours may add a product's terms in another order."""
+
+    def is_one(copy: Copy) -> bool:
+        return copy.kind is Kind.GIVEN and copy.step is not None and bool(narrow.of(copy.node or copy.step.instruction))
+
+    def needs(copy: Copy) -> Sequence[Copy]:
+        return () if (copy.kind is Kind.GIVEN and not is_one(copy)) or copy.opcode in _BORDERS else copy.operands
+
+    return {copy.step.instruction for copy in walk(values, needs) if copy.step and is_one(copy)}
+
+
+def _at_the_borders(steps: Steps, is_entry: bool) -> tuple[list[Copy], list[Copy]]:
+    """The maxima that leave over a border, and the values that may meet one from there."""
     numbering = Numbering(steps)
     exits = [step for node, step in steps.of_node.items() if node.opcode in _BORDERS]
     leaving = (array for step in (exits if is_entry else [*exits, steps.end]) for array in step.reads)
@@ -74,7 +88,7 @@ def _at_the_borders(steps: Steps, is_entry: bool) -> tuple[set[Node], set[Node]]
             foreign.add(copy)
     sides = in_suspect_operations(numbering, meetings.terms_of(numbering)) if foreign else ()
     met = (own for pair in sides for own, other in (pair, pair[::-1]) if other.is_spread and other in foreign)
-    return _uncertain_kernels(extremes), _uncertain_kernels(met)
+    return extremes, list(met)
 
 
 def twins_across_borders(program: Program) -> set[Node]:
@@ -82,5 +96,8 @@ def twins_across_borders(program: Program) -> set[Node]:
     if not any(computation.with_opcode(*_BORDERS) for computation in program.launching()):
         return set()
     found = [_at_the_borders(Steps(each, caller), caller is None) for each, caller in program.launching().items()]
-    sending, receiving = (set[Node]().union(*each) for each in zip(*found, strict=True))
-    return sending | receiving if sending and receiving else set()
+    left = set[Node]()
+    for behind in (_uncertain_kernels, _narrow_matmuls):
+        sending, receiving = (behind(itertools.chain(*each)) for each in zip(*found, strict=True))
+        left |= sending | receiving if sending and receiving else set()
+    return left

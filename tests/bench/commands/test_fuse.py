@@ -16,6 +16,7 @@ from fusednorm.bench.accuracy import unfused
 from fusednorm.bench.commands import check_fuse, cost, tune
 from fusednorm.bench.workloads import block_models, models, neighbourhoods, shapes
 from fusednorm.bench.workloads.blocks import BLOCKS
+from fusednorm.bench.workloads.narrow_models import NARROW_BLOCKS
 from fusednorm.bench.workloads.neighbourhoods import NEIGHBOURHOODS, Neighbourhood
 from fusednorm.bench.workloads.quantizers import QUANTIZERS
 from fusednorm.bench.workloads.selection import Selection
@@ -32,6 +33,7 @@ pytestmark = NEEDS_THE_PASS
 SLOW = pytest.mark.slow
 SMALL = "--shape 20x128 --operation silu_after"
 DOCS = pathlib.Path(__file__).parents[3] / "docs"
+ALL_BLOCKS = (*BLOCKS, *NARROW_BLOCKS)
 
 
 def chosen(command):
@@ -82,8 +84,8 @@ def images(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "sites", "blocks"),
     [
-        ("cost", sum(len(place.shapes) for place in (NEIGHBOURHOODS | QUANTIZERS).values()), len(BLOCKS)),
-        ("", 5, 1),
+        ("cost", sum(len(place.shapes) for place in (NEIGHBOURHOODS | QUANTIZERS).values()), len(ALL_BLOCKS)),
+        ("", 5, 2),
         ("time --short --operation all_neighbourhoods all_blocks casts", 5, 1),
         ("time --operation adaln dit --shape 8x128 9x256 --dtype f16 f32", 4, 4),
         ("time --shape 8x128", 0, 0),
@@ -99,7 +101,7 @@ def test_what_the_flags_choose(command, sites, blocks):
 
 def test_the_manual_lists_every_operation():
     manual = (DOCS / "measuring.md").read_text()
-    assert [name for name in (*NEIGHBOURHOODS, *QUANTIZERS, *BLOCKS) if f"`{name}`" not in manual] == []
+    assert [name for name in (*NEIGHBOURHOODS, *QUANTIZERS, *ALL_BLOCKS) if f"`{name}`" not in manual] == []
 
 
 @pytest.mark.parametrize(("name", "arrays"), [("dropout_add", (17, 21)), ("fp8_result", (5, 9))])

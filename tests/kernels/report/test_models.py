@@ -26,6 +26,8 @@ def test_the_readme_has_a_row_for_every_model():
         *model_table.MAXTEXT.values(),
         *(label for label, _ in model_table.MODELS.values()),
     ]
+    narrow = README.partition(model_table.NARROW_HEADER)[2].partition("\n\n")[0]
+    assert re.findall(r"^\| (.*?) \|", narrow, re.M) == list(model_table.NARROW.values())
 
 
 @pytest.mark.parametrize(

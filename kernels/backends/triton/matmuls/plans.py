@@ -72,10 +72,11 @@ def _fits_in_registers(call: Call, plan: SweepPlan) -> bool:
     words *= _FOR_WIDE_ROWS[plan.shares_rows] if plan.block > 128 else 1
     has_wgmma, done = call.gpu.compute_capability >= 90, set[Value]()
     for k, stage in enumerate(found.each):
-        alive = done.intersection(in_order((v for later in found.each[k + stage.is_sweep :] for v in later.kept), done))
+        later = found.each[k + 1 if stage.is_sweep else k :]  # A sweep's own factors wait in shared memory.
+        alive = done.intersection(in_order((value for each in later for value in each.kept), done))
         held = [value for value in stage.matmuls if value not in found.hidden]
         done.update(held)
-        columns = (len(alive) + len(held)) * plan.block
+        columns: float = (len(alive) + len(held)) * plan.block
         if stage.is_sweep:
             columns += (len(stage.matmuls) - len(held) + len(_streamed(call, stage)) / 2 + 1) * plan.chunk
         else:

@@ -81,9 +81,7 @@ class _Kernel(Body):
                 names = as_tuple(list(map(self.tensor, found)))
                 self.lines.append(f"{names} = tiles.exchange({terms}, c.exchanges[{stage.exchange}], at, c)")
             if stage.forgets:
-                self.texts = {
-                    value: text for value, text in self.texts.items() if value.op == "dot" or not value.is_wide
-                }
+                self.texts = {v: text for v, text in self.texts.items() if v.op == "dot" or not v.is_wide}
         return self.lines
 
 

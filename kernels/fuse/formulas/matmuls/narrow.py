@@ -49,3 +49,8 @@ def prepares_one(step: Step) -> bool:
         return False
     (array,) = step.writes
     return any(each.over is array and each is not array and each.origin and is_in(each.origin) for each in array.memory)
+
+
+def is_cublas_or_its_copy(step: Step) -> bool:
+    node = step.instruction
+    return prepares_one(step) if node.opcode == "copy" else node.opcode == "custom-call" and of(node) is not None

@@ -91,6 +91,7 @@ class MatmulReader(Reader):
                 raise NeedsPiecesError("a matmul has hidden values on both sides")
             down = self.remapped(piece, down_the_column)
             sizes = frame.width_at(piece), frame.width_at(column)
+            # Each address has one stride, and reversals are declined.
             part = Matrix(*sizes, column.start + down.start, max(down.strides), max(column.strides))
             if 1 not in (part.down, part.across):
                 raise NeedsPiecesError("it takes every other column of a matmul")

@@ -12,6 +12,7 @@ from fusednorm.bench.workloads import pair_stack
 from fusednorm.kernels import offline
 from fusednorm.kernels.backends.planning import noted
 from fusednorm.kernels.backends.triton import inspection
+from fusednorm.kernels.fuse.deciding import matmuls
 from fusednorm.kernels.ir import device
 from fusednorm.kernels.report.figures import Counts
 from tests.kernels.fuse import support
@@ -98,6 +99,45 @@ def test_a_softmax_is_no_norm_and_a_barrier_ends_a_group():
     types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((2**17, 128), (128, 512), (512, 128))]
     (kernel,) = with_matmuls(support.decided(offline.lower(fuse(function), *types)))
     assert [t.shape for t in kernel.build.call.results] == [(2**17, 512)]
+
+
+def layer_norm(x):
+    centered = (wide := x.astype(jnp.float32)) - wide.mean(-1, keepdims=True)
+    return (centered * jax.lax.rsqrt((centered * centered).mean(-1, keepdims=True) + 1e-5)).astype(x.dtype)
+
+
+def _of_gradients(function, *shapes):
+    types = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+
+    def step(arrays):
+        y, backward = jax.vjp(fuse(function), *arrays)
+        return y, backward(jnp.sin(y.astype(jnp.float32)).astype(y.dtype))
+
+    return support.decided(offline.lower(step, types))
+
+
+@SLOW
+def test_matmuls_that_lead_to_a_saved_maximum_stay_xlas_where_they_are_done_again():
+    """The backward compares their results with that maximum, and would divide by 0 if none were equal to it."""
+
+    def pooled(x, up):
+        return (layer_norm(x) @ up).max(1)
+
+    function = jax.checkpoint(pooled, policy=lambda primitive, *_, **__: primitive.name == "reduce_max")
+    found = _of_gradients(function, (128, 2048, 128), (128, 256))
+    merged = [node.op_name for kernel in with_matmuls(found) for node in kernel.replaced if "dot" in node.op_name]
+    assert found.decisions.records and all("transpose(" in name and "rematted" not in name for name in merged)
+
+
+@SLOW
+def test_matmuls_displace_no_better_merge(monkeypatch):
+    def function(x, up, down):
+        return jax.nn.softmax(layer_norm(x) @ up) @ down
+
+    shapes = (2**18, 128), (128, 512), (512, 128)
+    found = _of_gradients(function, *shapes)
+    monkeypatch.setattr(matmuls, "merge", lambda search: None)
+    assert found.after.bytes <= _of_gradients(function, *shapes).after.bytes
 
 
 def compiled_and_checked(step_of, *types, gpu=device.H100, **options):

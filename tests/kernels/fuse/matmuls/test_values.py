@@ -11,6 +11,9 @@ import pytest
 
 from fusednorm import fuse
 from fusednorm.kernels.backends.planning import noted
+from fusednorm.kernels.backends.triton import joins_cuda_graphs
+from fusednorm.kernels.fuse.deciding import gains
+from fusednorm.kernels.ir import device
 from tests import machine_code
 from tests.backends import HAS_GPU
 from tests.kernels.fuse import support
@@ -32,6 +35,12 @@ PROGRAMS = {
     "a backward": Program(width=32, hidden=96, activation="silu", stacking="scan", remat=True, trains=True),
     "our layer, sharded": Program("post", 32, 128, "gelu", is_sharded=True, cublas=True, uses_our_layers=True),
 }
+
+
+@pytest.fixture(autouse=True)
+def small_calls_too(monkeypatch):
+    if not joins_cuda_graphs():  # Such a version would leave a small call to XLA.
+        monkeypatch.setenv("FUSEDNORM_IMPLEMENTATION", "triton")
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("H100", marks=pytest.mark.versions), pytest.param("A100", marks=SLOW)])
@@ -71,7 +80,7 @@ def test_no_matmul_runs_on_into_the_next_trip_of_a_loop():
         return jax.nn.standardize(x + jax.nn.relu(h) @ w)
 
     rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((400, 32), (400, 200), (200, 32))]
+    arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in ((400, 32), (400, 96), (96, 32))]
     executable = machine_code.Executable(fuse(function, implementation="triton"), *arrays)
     found, launches = executable(*arrays)
     support.assert_close(found, function(*arrays), 1e-2)
@@ -107,11 +116,14 @@ def test_interpret_runs_the_matmuls_too(monkeypatch):
     assert [launch.call.has_matmuls for launch in launches] == [True]
 
 
-if HAS_GPU:
+if HAS_GPU and gains.can_hold_matmuls(device.target_gpu()):
 
     @pytest.mark.parametrize("seed", range(24), ids="triton-gpu-{}".format)
     def test_on_the_gpu(seed):
-        program = dataclasses.replace(Program.drawn(seed), is_sharded=False, donates=False)
+        drawn = Program.drawn(seed)
+        program = dataclasses.replace(drawn, hidden=drawn.hidden // 8 * 8, is_sharded=False, donates=False)
         arrays = program.arrays(program.types((148, 148)))
         step = program.step(functools.partial(fuse, implementation="triton"))
-        assert_as_near_the_truth_as_flax(jax.jit(step, **program.options)(*arrays), program, arrays)
+        compiled = jax.jit(step, **program.options).lower(*arrays).compile()
+        assert program.uses_our_layers or any(launch.call.has_matmuls for launch in noted.launches_in(compiled))
+        assert_as_near_the_truth_as_flax(compiled(*arrays), program, arrays)
