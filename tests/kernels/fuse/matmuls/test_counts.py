@@ -162,7 +162,7 @@ def pair_cases():
         for trains in (False, True):
             for cublas in (False, True):
                 is_in_ci = "outgoing" in name and not trains and cublas
-                yield pytest.param(name, trains, cublas, marks=SLOW if is_in_ci else LONG)
+                yield pytest.param(name, trains, cublas, marks=[] if is_in_ci else pytest.mark.long)
 
 
 @pytest.mark.others
@@ -196,7 +196,6 @@ def test_report_names_the_matmuls():
     assert "matmul" in found.inference.costliest[0].operation
 
 
-@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.others
 @pytest.mark.parametrize("name", model_table.NARROW)
