@@ -130,7 +130,7 @@ class Legality:
         if self._rounding.twins.would_split_a_sum(old):
             raise DeclinedError(Reason.ROUNDING)
         translation = self.translated(members, frame, dropped)
-        if frame.hidden and not translation.call.has_matmuls:
+        if frame.is_for_matmuls and not translation.call.has_matmuls:
             raise DeclinedError(Reason.NO_GAIN, "nothing reads its matmuls")
         for finish in filter(None, (result.finish for result in translation.outputs.values())):
             # What follows a sum over rows stays XLA's work, in the kernel that finishes the sum.
@@ -147,7 +147,11 @@ def _has_several_rows_for_each(step: Step, frame: Frame) -> bool:
     """Whether it is another norm, or a join, that would fill each row with pieces. Those take minutes to compile."""
     if (launch := kinds.own_launch(step)) and launch.call.region.plain:
         return kinds.frames(step)[0].rows > frame.rows
-    return not frame.hidden and joins.can_be_split(step) and step.writes[0].type.size > 2 * frame.rows * frame.width
+    return (
+        not frame.is_for_matmuls
+        and joins.can_be_split(step)
+        and step.writes[0].type.size > 2 * frame.rows * frame.width
+    )
 
 
 def _check_that_triton_takes(call: Call) -> None:

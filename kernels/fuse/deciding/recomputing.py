@@ -25,7 +25,7 @@ def _frames(search: Search, steps: list[Step]) -> list[Frame]:
 def _without(search: Search, array: Array, step: Step, frames: list[Frame]) -> tuple[Step | None, float] | None:
     """The step as it would be if the array were not stored, and what that gains. None if it can't do without."""
     own = _frames(search, [step])
-    for frame in own if step.replacement else [each for each in own + frames if not each.hidden]:
+    for frame in own if step.replacement else [each for each in own + frames if not each.is_for_matmuls]:
         with contextlib.suppress(DeclinedError):
             before = search.cost(step, frame)
             if not any(each is not array and each.readers for each in step.writes):

@@ -81,7 +81,7 @@ class Search:
     def cost(self, step: Step, frame: Frame) -> float:
         if merged := merged_of(step):
             return gains.cost(merged, self.verdicts)
-        of_matmuls = gains.of_xlas_matmuls(step, self.legality.target.gpu) if frame.hidden else 0
+        of_matmuls = gains.of_xlas_matmuls(step, self.legality.target.gpu) if frame.is_for_matmuls else 0
         return max(gains.cost_as_it_is(self.legality.alone(step, frame)), of_matmuls)
 
     def merged(self, members: Sequence[Step], frame: Frame, dropped: Collection[Array] = ()) -> Merged:
@@ -101,11 +101,11 @@ class Search:
         for array in arrays:
             readers = array.readers if is_large(array) or array.writer in members else []
             for step in [array.writer, *readers]:
-                if step and step not in members and self.is_open(step, bool(frame.hidden)):
+                if step and step not in members and self.is_open(step, frame.is_for_matmuls):
                     shared[step] = shared.get(step, 0) + (array.type.nbytes if is_large(array) else 0)
         yield from (step for step in shared if not any(map(is_large, step.reads + step.writes)))
         yield from sorted(filter(shared.get, shared), key=lambda step: -shared[step])
-        if frame.hidden:  # With channels first, XLA takes each of a norm's sums from an array of its own.
+        if frame.is_for_matmuls:  # With channels first, XLA takes each of a norm's sums from an array of its own.
             yield from (step for step in shared if not shared[step] and step in self.seeds)
 
     def saves_a_pass(self, step: Step, members: Sequence[Step], frame: Frame) -> bool:

@@ -112,6 +112,10 @@ class Frame:
         return Frame((self.rows,), self.columns, hidden=(1,))
 
     @property
+    def is_for_matmuls(self) -> bool:
+        return bool(self.hidden)
+
+    @property
     def sizes(self) -> tuple[int, ...]:
         return self.outer + self.columns + self.inner + self.hidden
 
@@ -151,7 +155,7 @@ class Frame:
 
     def along_a_row(self, length: int) -> list[Address]:
         """The pieces of a row of that length, which lies by itself."""
-        if self.hidden:
+        if self.is_for_matmuls:
             return self._in_one_of_two_widths(length)
         pieces, left = divmod(length, self.width)
         if left:

@@ -16,7 +16,12 @@ _LEAST = 16  # A smaller ratio of sizes is better read as pieces of a row.
 
 def fits(frame: Frame, size: int) -> bool:
     """Whether kernels can take that frame's rows in blocks of that size."""
-    return size >= _LEAST and size.bit_count() == 1 and frame.width % size == 0 and not (frame.inner or frame.hidden)
+    return (
+        size >= _LEAST
+        and size.bit_count() == 1
+        and frame.width % size == 0
+        and not (frame.inner or frame.is_for_matmuls)
+    )
 
 
 def shared_by(frame: Frame, address: Address) -> int:

@@ -107,7 +107,7 @@ class _Builder:
         """How many of these pieces take turns, if they lie as those of one operand do."""
         stride, repeated = self._along(address)
         has_pieces = stride and repeated == 1 and not self._frame.inner
-        for turns in () if not has_pieces else (1,) if self._frame.hidden else (1, 2):
+        for turns in () if not has_pieces else (1,) if self._frame.is_for_matmuls else (1, 2):
             unit, width = stride // turns, self._frame.width_at(address)
             wanted = [starts[0] + (k // turns * turns * width + k % turns) * unit for k in range(len(starts))]
             if list(starts) == wanted and not (stride % turns or len(starts) % turns):
@@ -136,7 +136,7 @@ class _Builder:
         is_large = role != "scalar" and math.prod(shape) > self._frame.width * max(
             repeated, self._frame.rows // _SHARING
         )
-        if is_large and strides[-1] > 1 and not (self._frame.hidden or blocks.fits(self._frame, repeated)):
+        if is_large and strides[-1] > 1 and not (self._frame.is_for_matmuls or blocks.fits(self._frame, repeated)):
             raise NeedsPiecesError("it walks an array across its memory")
         moves = tuple(move._replace(counter=self._counter(move.counter)) for move in address.moves)
         return Operand(
@@ -223,7 +223,11 @@ def _name(roots: Pieces) -> str:
 
 def _translated(reader: Reader, arrays: Sequence[Array], setting: Setting) -> Translation:
     spec, gpu, direction, has_derivatives, _ = setting
-    found = matmul_results.read(reader, arrays) if reader.frame.hidden else [results.read(reader, a) for a in arrays]
+    found = (
+        matmul_results.read(reader, arrays)
+        if reader.frame.is_for_matmuls
+        else [results.read(reader, a) for a in arrays]
+    )
     builder = _Builder(reader, found)
     outputs, formulas = zip(*map(builder.output, found), strict=True)
     roots = rewritten(tuple(itertools.chain(*formulas)), builder.loads)
@@ -262,8 +266,8 @@ def _cuts(frame: Frame) -> Iterator[Frame]:
 
 def translate(steps: Steps, frame: Frame, arrays: Sequence[Array], sources: Sources, setting: Setting) -> Translation:
     """One call that writes those arrays, with its rows cut into the fewest pieces that will do."""
-    failures, reader = list[NeedsPiecesError](), MatmulReader if frame.hidden else Reader
-    for cut in _hidden_widths(frame, failures) if frame.hidden else _cuts(frame):
+    failures, reader = list[NeedsPiecesError](), MatmulReader if frame.is_for_matmuls else Reader
+    for cut in _hidden_widths(frame, failures) if frame.is_for_matmuls else _cuts(frame):
         while True:
             try:
                 return _translated(reader(steps, cut, sources, setting.rounding), arrays, setting)

@@ -117,7 +117,7 @@ class Reader:
     def _of_array(self, array: Array, address: Address) -> Reading:
         if array.origin and self.is_inlined(array):
             source = kinds.source_of(array)
-            if source is array.holder and not self.frame.hidden:  # A call of cuBLAS, or the copy before one.
+            if source is array.holder and not self.frame.is_for_matmuls:  # A call of cuBLAS, or the copy before one.
                 raise DeclinedError(Reason.MATMUL)
             value = yield Element(array.origin, source, self._in_its_kernel(array, address))
             return self._rounding.of_a_calls_result(array, value) if isinstance(source, Value) else value

@@ -180,7 +180,7 @@ def _is_over_rows(reader: Reader, summing: Node) -> bool:
         return size % frame.rows == 0 and summing.type.size != size
     strides = _throughout(reader, size)[0].strides
     axes = range(len(strides))
-    columns = axes[len(frame.outer) :] if frame.hidden else axes[frame.column_axes]
+    columns = axes[len(frame.outer) :] if frame.is_for_matmuls else axes[frame.column_axes]
     in_a_row = Address(tuple(strides[axis] * (axis in columns) for axis in axes))
     return frame.is_wide(reader.remapped(in_a_row, kept_by(summing)))
 
